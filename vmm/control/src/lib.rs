@@ -1,0 +1,6 @@
+//! Messages between a controller and the processes that it jails.
+
+pub mod builtin;
+mod channel;
+
+pub use channel::{Channel, MAX_DESCRIPTORS};
