@@ -1,1 +1,25 @@
+//! The guest's root filesystem, kernel and initramfs.
+//!
+//! The defaults are made from Debian's signed packages and kept in a [`Cache`]. Every call blocks.
+//! `docs/images.md` is the manual.
 
+mod cache;
+mod debian;
+mod download;
+mod error;
+mod ext4;
+mod image;
+mod initramfs;
+mod kernel;
+mod tool;
+
+pub use cache::{Cache, Status};
+pub use download::download;
+pub use error::{Error, ErrorKind};
+pub use ext4::check_ext4;
+pub use initramfs::Initramfs;
+pub use kernel::{Kernel, Module, UnpackedKernel};
+pub use tool::MissingTool;
+
+/// Receives one short line, meant for a person, for each step of slow work.
+pub type Progress<'a> = &'a (dyn Fn(&str) + Send + Sync);
