@@ -1,1 +1,42 @@
-fn main() {}
+//! The project's own commands. Each does all its own set-up; `docs/testing.md` is the manual.
+
+mod cargo;
+mod demo;
+mod lab;
+mod machine;
+mod process;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(name = "cargo xtask", bin_name = "cargo xtask", about)]
+enum Task {
+    /// Run a command on an emulated KVM host that sees this machine's files
+    Lab(lab::Args),
+    /// Run the lints, the tests that need no guest, and the real-guest suite
+    Test(test::Args),
+    /// Warm Python with numpy, fork it into eight microVMs, and print each one's answer
+    Demo(demo::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Lab(args) => lab::main(args),
+        Task::Test(args) => test::main(args),
+        Task::Demo(args) => demo::main(args),
+    };
+    outcome.map(ExitCode::from).unwrap_or_else(|error| {
+        say!("error: {error:#}");
+        // As with env(1) and timeout(1), this tells our failure from the command's own.
+        ExitCode::from(125)
+    })
+}
+
+/// Reports progress on stderr, so that stdout stays the command's own.
+macro_rules! say {
+    ($($words:tt)*) => { eprintln!("xtask: {}", format_args!($($words)*)) };
+}
+use say;

@@ -1,0 +1,115 @@
+//! Every check of the project: lints, the tests that need no guest, and the real-guest suite.
+
+mod lint;
+mod suites;
+mod tools;
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::lab::{Hardware, KernelSeries};
+use crate::{machine, say};
+use suites::Subject;
+
+const SECOND_CPU_MODEL: &str = "EPYC-Rome";
+/// The tests that depend most on the host's CPU and kernel.
+const CPU_TESTS: &str = "cpu::";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Full-size tests, and the `cpu::` tests again on a second CPU model and on Linux 6.1
+    #[arg(long, conflicts_with = "quick")]
+    full: bool,
+    /// Leave out the real-guest suite
+    #[arg(long)]
+    quick: bool,
+    /// Alone: the lints and nothing else. With FILTER: the lints as well
+    #[arg(long)]
+    lint: bool,
+    /// Run only the tests whose names contain this, and no lints
+    filter: Option<String>,
+}
+
+pub fn main(args: Args) -> Result<u8> {
+    let mut steps = Steps::default();
+    if args.lint || args.filter.is_none() {
+        lint::run(&mut steps);
+    }
+    let lints_only = args.lint && !args.full && !args.quick && args.filter.is_none();
+    if !lints_only && let Some(subject) = steps.run("set-up", || Subject::prepare(args.full)) {
+        steps.run("tests without guests", || subject.test_without_guests(args.filter.as_deref()));
+        if !args.quick {
+            test_guests(&args, &subject, &mut steps)?;
+        }
+    }
+    Ok(steps.summarise())
+}
+
+fn test_guests(args: &Args, subject: &Subject, steps: &mut Steps) -> Result<()> {
+    let filter = args.filter.as_deref();
+    if machine::firecracker()?.is_none() {
+        steps.warn(
+            "FIRECRACKER IS ABSENT, SO ONLY THE BUILT-IN ENGINE IS TESTED. Put `firecracker` on \
+             PATH, or name it in WARMFORK_FIRECRACKER.",
+        );
+    }
+    if machine::has_hardware_virtualisation()? {
+        steps.run("guests, on this host's KVM", || subject.test_guests_here(filter));
+    } else {
+        steps.run("guests, in the lab", || subject.test_guests_in_lab(Hardware::default(), filter));
+    }
+    if args.full {
+        let second_cpu = Hardware { cpu: SECOND_CPU_MODEL.into(), ..Hardware::default() };
+        let older_kernel = Hardware { kernel: KernelSeries::V6_1, ..Hardware::default() };
+        for (name, hardware) in [(SECOND_CPU_MODEL, second_cpu), ("Linux 6.1", older_kernel)] {
+            let name = format!("{CPU_TESTS} guests, in the lab on {name}");
+            steps.run(&name, || subject.test_guests_in_lab(hardware, Some(CPU_TESTS)));
+        }
+    }
+    Ok(())
+}
+
+/// Steps go on after a failure, so that one run shows all that is wrong.
+#[derive(Default)]
+struct Steps {
+    done: Vec<Step>,
+    warnings: Vec<&'static str>,
+}
+
+struct Step {
+    name: String,
+    took: Duration,
+    passed: bool,
+}
+
+impl Steps {
+    fn run<T>(&mut self, name: &str, step: impl FnOnce() -> Result<T>) -> Option<T> {
+        say!("== {name}");
+        let start = Instant::now();
+        let outcome = step().inspect_err(|error| say!("{name}: {error:#}")).ok();
+        self.done.push(Step {
+            name: name.into(),
+            took: start.elapsed(),
+            passed: outcome.is_some(),
+        });
+        outcome
+    }
+
+    /// Says it now, and again at the end, where it will be read.
+    fn warn(&mut self, warning: &'static str) {
+        say!("WARNING: {warning}");
+        self.warnings.push(warning);
+    }
+
+    fn summarise(&self) -> u8 {
+        say!("== summary");
+        for Step { name, took, passed } in &self.done {
+            say!("{:<6} {:>5} s  {name}", if *passed { "ok" } else { "FAILED" }, took.as_secs());
+        }
+        for warning in &self.warnings {
+            say!("WARNING: {warning}");
+        }
+        self.done.iter().any(|step| !step.passed).into()
+    }
+}

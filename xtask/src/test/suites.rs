@@ -1,0 +1,75 @@
+//! The test suites, and the variables by which they find things.
+
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use super::tools;
+use crate::cargo::{self, Programs};
+use crate::lab::{Hardware, Lab};
+use crate::process::Run;
+
+/// What the suites test, and with what.
+pub struct Subject {
+    warmfork: PathBuf,
+    clients: PathBuf,
+    size: &'static str,
+}
+
+impl Subject {
+    pub fn prepare(full: bool) -> Result<Self> {
+        let size = if full { "full" } else { "small" };
+        Ok(Self { clients: tools::clients()?, warmfork: cargo::build_warmfork()?, size })
+    }
+
+    pub fn test_without_guests(&self, filter: Option<&str>) -> Result<()> {
+        self.run_here(cargo::command().args(["test", "--workspace", "--no-fail-fast"]).args(filter))
+    }
+
+    pub fn test_guests_here(&self, filter: Option<&str>) -> Result<()> {
+        self.run_here(Command::new(build_guest_suite()?).args(filter).current_dir(suite_dir()))
+    }
+
+    pub fn test_guests_in_lab(&self, hardware: Hardware, filter: Option<&str>) -> Result<()> {
+        let suite = build_guest_suite()?;
+        let mut lab = Lab::new(hardware)?;
+        let (warmfork, suite) = (lab.copy(&self.warmfork)?, lab.copy(&suite)?);
+        lab.cd(&suite_dir());
+        lab.env("WARMFORK_BIN", warmfork);
+        lab.env("WARMFORK_TEST_SIZE", self.size);
+        lab.env("WARMFORK_TEST_CLIENTS", &self.clients);
+        lab.env("WARMFORK_TEST_DIR", "/scratch");
+        lab.env("WARMFORK_TEST_XFS_DIR", "/scratch-xfs");
+        let command: Vec<_> = [suite].into_iter().chain(filter.map(PathBuf::from)).collect();
+        let code = lab.run(&command)?;
+        ensure!(code == 0, "the suite exited with status {code}");
+        Ok(())
+    }
+
+    fn run_here(&self, suite: &mut Command) -> Result<()> {
+        // On a disk, unlike some /tmp, and where a test that drops to another user can reach it.
+        let scratch = tempfile::Builder::new()
+            .prefix("warmfork-test-")
+            .permissions(Permissions::from_mode(0o755))
+            .tempdir_in("/var/tmp")?;
+        suite.env("WARMFORK_BIN", &self.warmfork);
+        suite.env("WARMFORK_TEST_SIZE", self.size);
+        suite.env("WARMFORK_TEST_CLIENTS", &self.clients);
+        suite.env("WARMFORK_TEST_DIR", scratch.path());
+        suite.succeed()
+    }
+}
+
+/// Apart from `warmfork`: built together, the suite's features would leak into that binary, and
+/// it would be compiled once more than for `cargo xtask lab`.
+fn build_guest_suite() -> Result<PathBuf> {
+    Programs::build(&["--package", "warmfork-tests", "--test", "guests"])?.path("guests")
+}
+
+/// Where `cargo test` would run it.
+fn suite_dir() -> PathBuf {
+    cargo::workspace().join("tests")
+}

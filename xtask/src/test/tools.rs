@@ -1,0 +1,74 @@
+//! Linters and forkd's published clients, installed under `target/`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::Result;
+
+use crate::process::Run;
+use crate::{cargo, machine, say};
+
+const PYTHON_LINTERS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
+/// forkd-mcp sets no upper bound on `mcp`, and cannot be imported with version 2.
+const PYTHON_CLIENTS: [&str; 3] = ["forkd==0.5.3", "forkd-mcp==0.2.0", "mcp<2"];
+const NODE_CLIENTS: [&str; 1] = ["@deeplethe/forkd@0.5.3"];
+
+/// Gives the folder that holds `ruff` and `mypy`.
+pub fn python_linters() -> Result<PathBuf> {
+    let venv = cargo::target_dir().join("linters");
+    install_once(&venv, &PYTHON_LINTERS, pip_install)?;
+    Ok(venv.join("bin"))
+}
+
+/// Gives the folder that holds `venv/` and `node_modules/`.
+pub fn clients() -> Result<PathBuf> {
+    let folder = cargo::target_dir().join("clients");
+    install_once(&folder.join("venv"), &PYTHON_CLIENTS, pip_install)?;
+    machine::ensure_programs(&[("node", "nodejs"), ("npm", "npm")])?;
+    install_once(&folder.join("node_modules"), &NODE_CLIENTS, |_, packages| {
+        let options = ["install", "--no-save", "--no-audit", "--no-fund", "--ignore-scripts"];
+        Command::new("npm").args(options).arg("--prefix").arg(&folder).args(packages).succeed()
+    })?;
+    Ok(folder)
+}
+
+/// Adds `rustfmt` or `clippy` to a toolchain that was installed without it.
+pub fn ensure_rust_component(subcommand: &str, component: &str) -> Result<()> {
+    if works(cargo::command().args([subcommand, "--version"])) {
+        return Ok(());
+    }
+    Command::new("rustup").args(["component", "add", component]).succeed()
+}
+
+fn install_once(
+    folder: &Path,
+    packages: &[&str],
+    install: impl FnOnce(&Path, &[&str]) -> Result<()>,
+) -> Result<()> {
+    // A venv's scripts hold its path, so one that has moved is installed again.
+    let wanted = format!("{} in {}", packages.join(" "), folder.display());
+    let receipt = folder.join(".installed");
+    if fs::read_to_string(&receipt).is_ok_and(|installed| installed == wanted) {
+        return Ok(());
+    }
+    say!("installing {wanted}");
+    if folder.exists() {
+        fs::remove_dir_all(folder)?;
+    }
+    install(folder, packages)?;
+    Ok(fs::write(receipt, wanted)?)
+}
+
+fn pip_install(venv: &Path, packages: &[&str]) -> Result<()> {
+    if !works(Command::new("python3").args(["-c", "import ensurepip, venv"])) {
+        machine::install(&["python3-venv"])?;
+    }
+    Command::new("python3").args(["-m", "venv"]).arg(venv).succeed()?;
+    let options = ["install", "--quiet", "--disable-pip-version-check"];
+    Command::new(venv.join("bin/pip")).args(options).args(packages).succeed()
+}
+
+fn works(command: &mut Command) -> bool {
+    command.stdout(Stdio::null()).stderr(Stdio::null()).succeed().is_ok()
+}
