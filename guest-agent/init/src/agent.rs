@@ -1,0 +1,149 @@
+//! The event loop, and what each request does.
+
+use std::convert::Infallible;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{WaitOptions, wait};
+use warmfork_protocol::{Renewal, Reply, Request};
+
+use crate::cgroup::Workload;
+use crate::commands::Commands;
+use crate::host::{Caller, Host};
+use crate::identity::{Identity, set_clock};
+use crate::interpreter::Interpreter;
+use crate::process;
+
+pub struct Agent {
+    host: Host,
+    exits: OwnedFd,
+    identity: Identity,
+    workload: Workload,
+    commands: Commands,
+    interpreter: Interpreter,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Listener,
+    Connection,
+    Exits,
+    Commands,
+    Interpreter,
+}
+
+impl Agent {
+    pub fn new() -> Result<Self> {
+        process::take_priority()?;
+        Ok(Self {
+            exits: process::watch_exits()?,
+            identity: Identity::new()?,
+            workload: Workload::new()?,
+            commands: Commands::default(),
+            interpreter: Interpreter::default(),
+            host: Host::listen().context("listening on vsock (the kernel needs virtio-vsock)")?,
+        })
+    }
+
+    pub fn run(mut self) -> Result<Infallible> {
+        // The host waits for this line, and so never has to poll for a guest that is booting.
+        println!("{}", warmfork_protocol::READY_LINE);
+        loop {
+            let ready = self.wait()?;
+            if ready.contains(&Source::Commands) {
+                self.commands.forward_output(&mut self.host);
+            }
+            if ready.contains(&Source::Interpreter) {
+                self.interpreter.pump(&mut self.host);
+            }
+            if ready.contains(&Source::Exits) {
+                self.reap();
+            }
+            if ready.contains(&Source::Listener) {
+                self.host.accept();
+            }
+            if ready.contains(&Source::Listener) || ready.contains(&Source::Connection) {
+                for (caller, request) in self.host.receive() {
+                    self.serve(caller, request);
+                }
+            }
+            let now = Instant::now();
+            self.commands.enforce_deadlines(now, &mut self.workload, &mut self.host);
+            self.interpreter.enforce_deadlines(now, &mut self.host);
+            self.host.flush();
+        }
+    }
+
+    /// Sleeps until something is ready or a deadline is due.
+    fn wait(&self) -> Result<Vec<Source>> {
+        let mut watched: Vec<(Source, BorrowedFd<'_>, bool)> = vec![
+            (Source::Listener, self.host.listener(), false),
+            (Source::Exits, self.exits.as_fd(), false),
+        ];
+        let writes = self.host.has_output();
+        watched.extend(self.host.connection().map(|socket| (Source::Connection, socket, writes)));
+        watched.extend(self.commands.descriptors().map(|pipe| (Source::Commands, pipe, false)));
+        let lanes = self.interpreter.descriptors();
+        watched.extend(lanes.map(|(lane, writes)| (Source::Interpreter, lane, writes)));
+
+        let interest = |writes| if writes { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
+        let mut polled: Vec<_> = watched
+            .iter()
+            .map(|(_, descriptor, writes)| PollFd::new(descriptor, interest(*writes)))
+            .collect();
+        let deadlines = [self.commands.next_deadline(), self.interpreter.next_deadline()];
+        let remaining = deadlines.into_iter().flatten().min().map(|at| at - Instant::now());
+        match poll(&mut polled, remaining.map(Timespec::try_from).transpose()?.as_ref()) {
+            Ok(_) | Err(Errno::INTR | Errno::NOMEM) => {}
+            Err(error) => return Err(error).context("polling"),
+        }
+        let ready = watched.iter().zip(&polled).filter(|(_, entry)| !entry.revents().is_empty());
+        Ok(ready.map(|((source, ..), _)| *source).collect())
+    }
+
+    /// Collects every child that has exited, orphans included.
+    fn reap(&mut self) {
+        let _ = rustix::io::read(&self.exits, &mut [0; 128]);
+        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+            let (workload, host) = (&mut self.workload, &mut self.host);
+            match self.interpreter.reaped(pid, status, workload, host) {
+                Some(pipes) => self.commands.abandon(pipes),
+                None => self.commands.reaped(pid, status, workload, host),
+            }
+        }
+    }
+
+    fn serve(&mut self, caller: Caller, request: Request) {
+        let (id, workload, host) = (self.identity.sandbox_id(), &mut self.workload, &mut self.host);
+        match request {
+            Request::Ping => host.reply(caller, Reply::Status(self.interpreter.status())),
+            Request::Warm { preload } => self.interpreter.warm(caller, preload, id, workload, host),
+            Request::Exec { argv, limits } => {
+                self.commands.start(caller, &argv, limits, id, workload, host);
+            }
+            Request::Eval { program, limits } => {
+                self.interpreter.eval(caller, (program, limits), id, workload, host);
+            }
+            Request::Freeze => host.reply(caller, done(workload.set_frozen(true))),
+            Request::Thaw => host.reply(caller, done(workload.set_frozen(false))),
+            Request::SetClock(now) => host.reply(caller, done(set_clock(now))),
+            Request::Renew(renewal) => match self.renew_guest(&renewal) {
+                Ok(()) => self.interpreter.renew(caller, &renewal, &mut self.host),
+                failure => self.host.reply(caller, done(failure)),
+            },
+        }
+    }
+
+    fn renew_guest(&mut self, renewal: &Renewal) -> Result<()> {
+        self.identity.renew(renewal)?;
+        self.workload.limit_memory(renewal.memory_limit_bytes)?;
+        self.workload.set_frozen(false)
+    }
+}
+
+fn done(result: Result<()>) -> Reply {
+    result.map_or_else(|error| Reply::Failed(format!("{error:#}")), |()| Reply::Done)
+}

@@ -1,0 +1,130 @@
+//! Control groups in the guest. All user code lives under one, which the agent stays out of, and
+//! each job has its own, which no `setsid` escapes.
+
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, kill_process};
+
+const ROOT: &str = "/sys/fs/cgroup";
+const WORKLOAD: &str = "/sys/fs/cgroup/workload";
+/// Kept from user code, so that the kernel can still serve the agent and its vsock.
+const RESERVED_BYTES: u64 = 12 << 20;
+
+/// All user code.
+pub struct Workload {
+    freeze: File,
+    /// `None` on a kernel without the memory controller.
+    memory_max: Option<File>,
+    guest_limit: u64,
+    current_limit: u64,
+    jobs_made: u64,
+    /// Groups that outlived their call, because a background job is still in them.
+    lingering: Vec<PathBuf>,
+}
+
+impl Workload {
+    pub fn new() -> Result<Self> {
+        fs::create_dir(WORKLOAD).context("making the workload's cgroup")?;
+        for parent in [ROOT, WORKLOAD] {
+            let _ = fs::write(Path::new(parent).join("cgroup.subtree_control"), "+memory");
+        }
+        let open = |name: &str| OpenOptions::new().write(true).open(Path::new(WORKLOAD).join(name));
+        let system = rustix::system::sysinfo();
+        let free_bytes = system.freeram * u64::from(system.mem_unit);
+        let mut workload = Self {
+            freeze: open("cgroup.freeze").context("opening the cgroup freezer")?,
+            memory_max: open("memory.max").ok(),
+            guest_limit: free_bytes.saturating_sub(RESERVED_BYTES),
+            current_limit: u64::MAX,
+            jobs_made: 0,
+            lingering: Vec::new(),
+        };
+        workload.limit_memory(None)?;
+        Ok(workload)
+    }
+
+    pub fn set_frozen(&self, frozen: bool) -> Result<()> {
+        let state = if frozen { b"1" } else { b"0" };
+        self.freeze.write_all_at(state, 0).context("writing to the cgroup freezer")
+    }
+
+    pub fn limit_memory(&mut self, bytes: Option<u64>) -> Result<()> {
+        let limit = bytes.unwrap_or(u64::MAX).min(self.guest_limit);
+        if let Some(file) = self.memory_max.as_ref().filter(|_| limit != self.current_limit) {
+            file.write_all_at(limit.to_string().as_bytes(), 0).context("limiting memory")?;
+            self.current_limit = limit;
+        }
+        Ok(())
+    }
+
+    pub fn new_job(&mut self) -> io::Result<Job> {
+        self.jobs_made += 1;
+        let path = Path::new(WORKLOAD).join(self.jobs_made.to_string());
+        fs::create_dir(&path)?;
+        Ok(Job {
+            directory: File::open(&path)?,
+            cpu_stat: File::open(path.join("cpu.stat"))?,
+            path,
+        })
+    }
+
+    /// Removes a job's group as soon as it is empty.
+    pub fn retire(&mut self, job: Job) {
+        self.lingering.push(job.path);
+        self.lingering.retain(|path| {
+            fs::remove_dir(path).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
+        });
+    }
+}
+
+/// One command or interpreter, with all its descendants.
+pub struct Job {
+    path: PathBuf,
+    directory: File,
+    cpu_stat: File,
+}
+
+impl Job {
+    pub fn directory(&self) -> BorrowedFd<'_> {
+        self.directory.as_fd()
+    }
+
+    pub fn cpu_time(&self) -> Duration {
+        let mut text = [0; 64];
+        let length = self.cpu_stat.read_at(&mut text, 0).unwrap_or(0);
+        Duration::from_micros(counter(&String::from_utf8_lossy(&text[..length]), "usage_usec"))
+    }
+
+    pub fn ran_out_of_memory(&self) -> bool {
+        counter(&self.read("memory.events"), "oom_kill") > 0
+    }
+
+    pub fn is_empty(&self) -> bool {
+        counter(&self.read("cgroup.events"), "populated") == 0
+    }
+
+    pub fn kill(&self) {
+        // Kernels before 5.14 have no `cgroup.kill`.
+        if fs::write(self.path.join("cgroup.kill"), "1").is_err() {
+            let members = self.read("cgroup.procs");
+            for pid in members.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)) {
+                let _ = kill_process(pid, Signal::KILL);
+            }
+        }
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path.join(name)).unwrap_or_default()
+    }
+}
+
+fn counter(text: &str, name: &str) -> u64 {
+    let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+    value.and_then(|value| value.parse().ok()).unwrap_or(0)
+}

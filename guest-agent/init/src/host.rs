@@ -1,0 +1,131 @@
+//! The agent's end of the link to the host, over vsock.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::{io, mem};
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use warmfork_protocol::{
+    Call, CallId, Incoming, Link, MAX_CALL_BYTES, Reply, Request, Response, VSOCK_PORT,
+};
+
+const ADDRESS_BYTES: libc::socklen_t = size_of::<libc::sockaddr_vm>() as _;
+
+/// Who is waiting for a reply. A fork inherits running calls, but not their callers.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Caller {
+    session: Option<u64>,
+    id: CallId,
+}
+
+pub struct Host {
+    listener: OwnedFd,
+    connection: Option<OwnedFd>,
+    link: Link<Response, Call>,
+    buffer: Box<[u8]>,
+}
+
+impl Host {
+    pub fn listen() -> io::Result<Self> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let listener = net::socket_with(AddressFamily::VSOCK, SocketType::STREAM, flags, None)?;
+        let address = address(libc::VMADDR_CID_ANY, VSOCK_PORT);
+        // SAFETY: the address is a whole `sockaddr_vm` that outlives the call.
+        if unsafe { libc::bind(listener.as_raw_fd(), (&raw const address).cast(), ADDRESS_BYTES) }
+            != 0
+        {
+            return Err(io::Error::last_os_error());
+        }
+        net::listen(&listener, 8)?;
+        let buffer = vec![0; 64 << 10].into_boxed_slice();
+        Ok(Self { listener, connection: None, link: Link::new(MAX_CALL_BYTES), buffer })
+    }
+
+    pub fn listener(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
+
+    pub fn connection(&self) -> Option<BorrowedFd<'_>> {
+        self.connection.as_ref().map(AsFd::as_fd)
+    }
+
+    pub fn has_output(&self) -> bool {
+        !self.link.output().is_empty()
+    }
+
+    /// Takes a new connection from the host in place of the current one.
+    pub fn accept(&mut self) {
+        let (mut peer, mut length) = (address(0, 0), ADDRESS_BYTES);
+        let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+        // SAFETY: `peer` has room for `length` bytes, and a descriptor returned is ours alone.
+        let connection = unsafe {
+            let accepted = libc::accept4(
+                self.listener.as_raw_fd(),
+                (&raw mut peer).cast(),
+                &mut length,
+                flags,
+            );
+            (accepted >= 0).then(|| OwnedFd::from_raw_fd(accepted))
+        };
+        if connection.is_some() && peer.svm_cid == libc::VMADDR_CID_HOST {
+            self.disconnect();
+            self.connection = connection;
+        }
+    }
+
+    /// The calls that have arrived whole.
+    pub fn receive(&mut self) -> Vec<(Caller, Request)> {
+        let mut calls = Vec::new();
+        let Some(connection) = &self.connection else { return calls };
+        match net::recv(connection, &mut self.buffer[..], RecvFlags::empty()) {
+            Err(Errno::AGAIN) => {}
+            Ok((0, _)) | Err(_) => self.disconnect(),
+            Ok((length, _)) => self.link.feed(&self.buffer[..length]),
+        }
+        loop {
+            match self.link.receive() {
+                Ok(None) => return calls,
+                Ok(Some(Incoming::Greeting { session })) => self.link.greet(session),
+                Ok(Some(Incoming::Message(Call { id, request }))) => {
+                    calls.push((Caller { session: self.link.session(), id }, request));
+                }
+                Err(error) => {
+                    eprintln!("warmfork-agent: {error}");
+                    self.disconnect();
+                }
+            }
+        }
+    }
+
+    pub fn is_waiting(&self, caller: Caller) -> bool {
+        caller.session == self.link.session()
+    }
+
+    pub fn reply(&mut self, caller: Caller, reply: Reply) {
+        if self.is_waiting(caller) {
+            self.link.send(&Response { id: caller.id, reply });
+        }
+    }
+
+    pub fn flush(&mut self) {
+        while let Some(connection) = self.connection.as_ref().filter(|_| self.has_output()) {
+            match net::send(connection, self.link.output(), SendFlags::NOSIGNAL) {
+                Ok(count) => self.link.mark_written(count),
+                Err(Errno::AGAIN) => return,
+                Err(_) => self.disconnect(),
+            }
+        }
+    }
+
+    fn disconnect(&mut self) {
+        self.connection = None;
+        self.link.disconnect();
+    }
+}
+
+fn address(cid: u32, port: u32) -> libc::sockaddr_vm {
+    // SAFETY: `sockaddr_vm` is plain data, whose reserved fields must be zero.
+    let mut address: libc::sockaddr_vm = unsafe { mem::zeroed() };
+    (address.svm_family, address.svm_cid, address.svm_port) = (libc::AF_VSOCK as _, cid, port);
+    address
+}

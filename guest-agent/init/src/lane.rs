@@ -1,0 +1,127 @@
+//! A socket between the agent and the Python runner, and the messages on it.
+//!
+//! A message is its body's length (u32), a kind (u8) and a ticket (u64), then fields that each
+//! start with their length (u32). Integers are little-endian. `runner.py` is the other end.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::buffer::spare_capacity;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+const HEADER_BYTES: usize = 13;
+/// User code shares the runner's process, so what arrives is bounded like any other input.
+const MAX_BODY_BYTES: usize = 96 << 10;
+
+/// To the runner. Fields: the modules to import.
+pub const WARM: u8 = 1;
+/// To the runner. Fields: source, file name, variables, output limit.
+pub const EVAL: u8 = 2;
+/// To the runner. Fields: entropy, sandbox id.
+pub const RENEW: u8 = 3;
+/// To the runner, on the side lane, with the ticket of the call to interrupt.
+pub const INTERRUPT: u8 = 4;
+/// From the runner. Fields: stream number, bytes.
+pub const OUTPUT: u8 = 5;
+/// From the runner. Fields: the versions after `WARM`, an exit status after `EVAL`.
+pub const DONE: u8 = 6;
+/// From the runner. Fields: class, message, traceback, line.
+pub const RAISED: u8 = 7;
+
+#[derive(Debug, PartialEq)]
+pub struct Message {
+    pub kind: u8,
+    pub ticket: u64,
+    fields: Vec<Vec<u8>>,
+}
+
+impl Message {
+    pub fn bytes(&self, index: usize) -> &[u8] {
+        self.fields.get(index).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn text(&self, index: usize) -> String {
+        String::from_utf8_lossy(self.bytes(index)).into_owned()
+    }
+}
+
+pub struct Lane {
+    socket: OwnedFd,
+    input: Vec<u8>,
+    output: Vec<u8>,
+}
+
+impl Lane {
+    /// A lane, and the runner's end of it.
+    pub fn new() -> io::Result<(Self, OwnedFd)> {
+        let (socket, far) =
+            net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        Ok((Self { socket, input: Vec::new(), output: Vec::new() }, far))
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+
+    pub fn has_output(&self) -> bool {
+        !self.output.is_empty()
+    }
+
+    pub fn send(&mut self, kind: u8, ticket: u64, fields: &[impl AsRef<[u8]>]) {
+        let length: usize = fields.iter().map(|field| 4 + field.as_ref().len()).sum();
+        self.output.extend((length as u32).to_le_bytes());
+        self.output.push(kind);
+        self.output.extend(ticket.to_le_bytes());
+        for field in fields.iter().map(AsRef::as_ref) {
+            self.output.extend((field.len() as u32).to_le_bytes());
+            self.output.extend(field);
+        }
+        self.flush();
+    }
+
+    pub fn flush(&mut self) {
+        if self.has_output() {
+            match net::send(&self.socket, &self.output, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+                Ok(count) => drop(self.output.drain(..count)),
+                Err(Errno::AGAIN) => {}
+                Err(_) => self.output.clear(),
+            }
+        }
+    }
+
+    /// The messages that have arrived whole, or `None` if the lane is closed or garbled.
+    pub fn receive(&mut self) -> Option<Vec<Message>> {
+        self.input.reserve(self.input.len().max(1024));
+        match net::recv(&self.socket, spare_capacity(&mut self.input), RecvFlags::DONTWAIT) {
+            Ok((1.., _)) | Err(Errno::AGAIN) => {}
+            _ => return None,
+        }
+        let mut messages = Vec::new();
+        let mut rest = self.input.as_slice();
+        while let Some((header, after)) = rest.split_first_chunk::<HEADER_BYTES>() {
+            let length = u32::from_le_bytes(*header.first_chunk()?) as usize;
+            if length > MAX_BODY_BYTES {
+                return None;
+            }
+            let Some((body, after)) = after.split_at_checked(length) else { break };
+            let ticket = u64::from_le_bytes(*header.last_chunk()?);
+            messages.push(Message { kind: header[4], ticket, fields: split_fields(body)? });
+            rest = after;
+        }
+        let used = self.input.len() - rest.len();
+        self.input.drain(..used);
+        Some(messages)
+    }
+}
+
+fn split_fields(mut body: &[u8]) -> Option<Vec<Vec<u8>>> {
+    let mut fields = Vec::new();
+    while !body.is_empty() {
+        let (length, rest) = body.split_first_chunk()?;
+        let (field, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
+        fields.push(field.to_vec());
+        body = rest;
+    }
+    Some(fields)
+}

@@ -1,0 +1,278 @@
+"""The warm interpreter: runs the guest agent's calls. `lane.rs` describes the messages.
+
+Every object that a call touches dirties a page in each child, so the common path stays short.
+"""
+
+from __future__ import annotations
+
+import _thread
+import ast
+import gc
+import importlib
+import importlib.util
+import json
+import linecache
+import os
+import random
+import signal
+import struct
+import sys
+import traceback
+import types
+from typing import Any, Callable, TextIO
+
+MAIN_LANE, SIDE_LANE = 3, 4
+WARM, EVAL, RENEW, INTERRUPT, OUTPUT, DONE, RAISED = range(1, 8)
+STDOUT, STDERR, VALUE = b"1", b"2", b"3"
+INTERRUPT_SIGNAL = 44
+HEADER = struct.Struct("<IBQ")
+LENGTH = struct.Struct("<I")
+CHUNK_BYTES = 32 << 10
+CELL_NAME = "<string>"
+CO_COROUTINE = 0x80
+AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+
+RUNNER_PID = os.getpid()
+user_module = types.ModuleType("__main__")
+fork_hooks: list[Callable[[], object]] = []
+side_lock = _thread.allocate_lock()
+# The ticket of each thread that is running user code, and may be interrupted.
+running: dict[int, int] = {}
+MAIN_THREAD = _thread.get_ident()
+
+
+def after_fork(hook: Callable[[], object]) -> Callable[[], object]:
+    """Call `hook` in every child, once it is renewed. If it raises, the fork fails."""
+    fork_hooks.append(hook)
+    return hook
+
+
+def read_exactly(lane: int, count: int) -> bytes:
+    data = b""
+    while len(data) < count:
+        more = os.read(lane, count - len(data))
+        if not more:
+            os._exit(1)
+        data += more
+    return data
+
+
+def receive(lane: int) -> tuple[int, int, list[bytes]]:
+    length, kind, ticket = HEADER.unpack(read_exactly(lane, HEADER.size))
+    body = read_exactly(lane, length)
+    fields = []
+    start = 0
+    while start < length:
+        end = start + 4 + LENGTH.unpack_from(body, start)[0]
+        fields.append(body[start + 4 : end])
+        start = end
+    return kind, ticket, fields
+
+
+def pack(kind: int, ticket: int, *fields: bytes) -> bytes:
+    body = b""
+    for field in fields:
+        body += LENGTH.pack(len(field)) + field
+    return HEADER.pack(len(body), kind, ticket) + body
+
+
+def pack_output(ticket: int, stream: bytes, data: bytes) -> bytes:
+    if len(data) <= CHUNK_BYTES:
+        return pack(OUTPUT, ticket, stream, data)
+    starts = range(0, len(data), CHUNK_BYTES)
+    return b"".join(pack(OUTPUT, ticket, stream, data[at : at + CHUNK_BYTES]) for at in starts)
+
+
+def send(lane: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(lane, data) :]
+
+
+def encode(text: str, limit: int) -> bytes:
+    return text[:limit].encode("utf-8", "backslashreplace")[:limit]
+
+
+def warm(ticket: int, modules: list[bytes]) -> bytes:
+    names = user_module.__dict__
+    if importlib.util.find_spec("numpy"):
+        names["numpy"] = names["np"] = importlib.import_module("numpy")
+        importlib.import_module("numpy.random")
+    for module in modules:
+        name = module.decode()
+        names[name.partition(".")[0]] = __import__(name)
+    # The collector would otherwise write to every object that the children share.
+    gc.collect()
+    gc.freeze()
+    numpy_version = getattr(sys.modules.get("numpy"), "__version__", "")
+    return pack(DONE, ticket, sys.version.split()[0].encode(), numpy_version.encode())
+
+
+def renew(ticket: int, fields: list[bytes]) -> bytes:
+    entropy, sandbox_id = fields
+    os.environb[b"HOSTNAME"] = os.environb[b"WARMFORK_SANDBOX_ID"] = sandbox_id
+    if entropy:
+        random.seed(int.from_bytes(entropy[:16], "little"))
+        numpy_random = sys.modules.get("numpy.random")
+        if numpy_random:
+            numpy_random.seed(memoryview(entropy[16:]).cast("I"))
+    openssl = sys.modules.get("_ssl")
+    if openssl:
+        openssl.RAND_add(os.urandom(48), 48.0)
+    for hook in fork_hooks:
+        hook()
+    return pack(DONE, ticket)
+
+
+def compile_cell(source: str) -> tuple[types.CodeType | None, types.CodeType | None]:
+    """Split a cell into its statements and its last expression."""
+    try:
+        return None, compile(source.lstrip(" \t"), CELL_NAME, "eval", AWAIT, True)
+    except SyntaxError:
+        pass
+    tree: Any = compile(source, CELL_NAME, "exec", AWAIT | ast.PyCF_ONLY_AST, True)
+    last = None
+    if tree.body and isinstance(tree.body[-1], ast.Expr):
+        last = compile(ast.Expression(tree.body.pop().value), CELL_NAME, "eval", AWAIT, True)
+    return compile(tree, CELL_NAME, "exec", AWAIT, True), last
+
+
+def run(code: types.CodeType) -> object:
+    value = eval(code, user_module.__dict__)
+    if code.co_flags & CO_COROUTINE:
+        return importlib.import_module("asyncio").run(value)
+    return value
+
+
+def evaluate(ticket: int, fields: list[bytes]) -> bytes:
+    source, file_name = fields[0].decode(), fields[1].decode()
+    if fields[2]:
+        user_module.__dict__.update(json.loads(fields[2]))
+    if file_name:
+        linecache.cache[file_name] = (len(source), None, source.splitlines(True), file_name)
+        user_module.__file__ = sys.argv[0] = file_name
+        run(compile(source, file_name, "exec", AWAIT, True))
+        return pack(DONE, ticket)
+    statements, expression = compile_cell(source)
+    if statements:
+        run(statements)
+    if not expression:
+        return pack(DONE, ticket)
+    # One byte over the limit tells the agent that the value was cut.
+    value = encode(repr(run(expression)), LENGTH.unpack(fields[3])[0] + 1)
+    return pack_output(ticket, VALUE, value) + pack(DONE, ticket)
+
+
+def describe(ticket: int, error: BaseException) -> bytes:
+    if isinstance(error, SystemExit) and isinstance(error.code, (int, type(None))):
+        return pack(DONE, ticket, b"%d" % ((error.code or 0) & 0xFF))
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    try:
+        message = str(error)
+        report = "".join(traceback.format_exception(type(error), error, frames))
+    except Exception:
+        message = report = "<unprintable>"
+    line = frames.tb_lineno if frames else getattr(error, "lineno", None)
+    texts = (type(error).__name__, 256), (message, 16 << 10), (report[-8192:], 32 << 10)
+    return pack(RAISED, ticket, *(encode(*text) for text in texts), encode(str(line), 16))
+
+
+def answer(kind: int, ticket: int, fields: list[bytes]) -> bytes:
+    thread = _thread.get_ident()
+    try:
+        try:
+            running[thread] = ticket
+            reply = HANDLERS[kind](ticket, fields)
+        finally:
+            running.pop(thread, None)
+    except BaseException as error:
+        reply = describe(ticket, error)
+    if kind == EVAL:
+        for stream in sys.stdout, sys.stderr:
+            try:
+                stream.flush()
+            except Exception:
+                pass
+    if os.getpid() != RUNNER_PID:
+        # The code forked, and this copy must not answer for the runner.
+        os._exit(0)
+    return reply
+
+
+def interrupt_main(_number: int, _frame: object) -> None:
+    if running.pop(MAIN_THREAD, None):
+        raise KeyboardInterrupt
+
+
+class RoutedStream:
+    """Sends what a side call prints through its lane: the pipes are the main call's."""
+
+    def __init__(self, original: TextIO, stream: bytes) -> None:
+        self._original, self._stream = original, stream
+
+    def write(self, text: str) -> int:
+        thread = _thread.get_ident()
+        ticket = running.get(thread)
+        if ticket is None or thread == MAIN_THREAD or os.getpid() != RUNNER_PID:
+            return self._original.write(text)
+        with side_lock:
+            send(SIDE_LANE, pack_output(ticket, self._stream, encode(text, sys.maxsize)))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+def answer_on_side(kind: int, ticket: int, fields: list[bytes]) -> None:
+    reply = answer(kind, ticket, fields)
+    with side_lock:
+        send(SIDE_LANE, reply)
+
+
+def interrupt_side(ticket: int) -> None:
+    ctypes = importlib.import_module("ctypes")
+    for thread, held in list(running.items()):
+        if held == ticket:
+            exception = ctypes.py_object(KeyboardInterrupt)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), exception)
+
+
+def serve_side_lane() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, [INTERRUPT_SIGNAL])
+    while True:
+        kind, ticket, fields = receive(SIDE_LANE)
+        for name, stream in ("stdout", STDOUT), ("stderr", STDERR):
+            if getattr(sys, name) is getattr(sys, f"__{name}__"):
+                setattr(sys, name, RoutedStream(getattr(sys, name), stream))
+        try:
+            if kind == INTERRUPT:
+                interrupt_side(ticket)
+            else:
+                _thread.start_new_thread(answer_on_side, (kind, ticket, fields))
+        except Exception as error:
+            with side_lock:
+                send(SIDE_LANE, describe(ticket, error))
+
+
+HANDLERS = {WARM: warm, EVAL: evaluate, RENEW: renew}
+
+
+def main() -> None:
+    api = types.ModuleType("warmfork", "What code in a warmfork sandbox can ask of it.")
+    api.__dict__["after_fork"] = after_fork
+    sys.modules.update(warmfork=api, _warmfork_runner=sys.modules["__main__"], __main__=user_module)
+    sys.path[0], sys.argv[:] = "", ["-c"]
+    # Line by line, so that what was printed survives a kill.
+    stdout: Any = sys.stdout
+    stdout.reconfigure(line_buffering=True, errors="backslashreplace")
+    os.set_inheritable(MAIN_LANE, False)
+    os.set_inheritable(SIDE_LANE, False)
+    signal.signal(INTERRUPT_SIGNAL, interrupt_main)
+    _thread.start_new_thread(serve_side_lane, ())
+    while True:
+        send(MAIN_LANE, answer(*receive(MAIN_LANE)))
+
+
+if __name__ == "__main__":
+    main()

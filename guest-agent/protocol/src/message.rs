@@ -1,0 +1,126 @@
+//! What the two sides say to each other.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// Chosen by the host, and unique within a session.
+pub type CallId = u64;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    pub id: CallId,
+    pub request: Request,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    /// Answered by [`Reply::Status`].
+    Ping,
+    /// Starts the Python interpreter, if the image has one, and imports these modules into it.
+    /// Answered by [`Reply::Status`].
+    Warm { preload: Vec<String> },
+    /// Answered by [`Reply::Finished`].
+    Exec { argv: Vec<String>, limits: Limits },
+    /// Answered by [`Reply::Finished`].
+    Eval { program: Program, limits: Limits },
+    /// Stops all user code ahead of a snapshot, so that none runs in a child before its renewal.
+    Freeze,
+    /// Lets user code run on in the sandbox that the snapshot was taken from.
+    Thaw,
+    /// Makes a restored guest its own, and then thaws it.
+    Renew(Renewal),
+    /// Sets the wall clock to this time since the Unix epoch.
+    SetClock(Duration),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    pub timeout: Duration,
+    /// How long interrupted Python code may take to stop before its interpreter is killed.
+    pub grace: Duration,
+    /// The most bytes kept of each stream.
+    pub output_bytes: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    pub source: String,
+    /// `None` for a cell, whose last expression gives its value. A script has a name and no value.
+    pub file_name: Option<String>,
+    /// A JSON object of globals to set first, or nothing.
+    pub variables: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Renewal {
+    pub kernel_entropy: [u8; 32],
+    /// Seeds Python's and numpy's global generators. `None` keeps their state.
+    pub interpreter_entropy: Option<[u8; 32]>,
+    /// Also the hostname.
+    pub sandbox_id: String,
+    pub machine_id: String,
+    /// Time since the Unix epoch.
+    pub now: Duration,
+    /// A bound on all user code together, below the guest's size.
+    pub memory_limit_bytes: Option<u64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Response {
+    pub id: CallId,
+    pub reply: Reply,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    /// The agent could not do what was asked, for this reason.
+    Failed(String),
+    Status(Status),
+    Output(Stream, #[serde(with = "serde_bytes")] Vec<u8>),
+    Finished(Finished),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub python_version: Option<String>,
+    pub numpy_version: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+    /// The `repr` of a cell's last expression.
+    Value,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Finished {
+    pub ending: Ending,
+    pub cpu_time: Duration,
+    /// The streams that reached their limit.
+    pub truncated: Vec<Stream>,
+    /// The interpreter and its names were lost, during this call or since the last one.
+    pub interpreter_restarted: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Ending {
+    Exited(i32),
+    Signaled(i32),
+    /// The program could not be started, for this reason.
+    NotStarted(String),
+    Raised(Exception),
+    TimedOut,
+    OutOfMemory,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Exception {
+    pub class: String,
+    pub message: String,
+    pub traceback: String,
+    pub line: Option<u32>,
+}
