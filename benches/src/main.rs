@@ -1,1 +1,34 @@
-fn main() {}
+use std::fs;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use warmfork_bench::Options;
+
+#[derive(Parser)]
+#[command(about)]
+struct Args {
+    #[command(flatten)]
+    options: Options,
+    /// The binary to measure
+    #[arg(long, env = "WARMFORK_BIN", default_value = "warmfork")]
+    warmfork: PathBuf,
+    /// The clock that the figures are on, for the report
+    #[arg(long, default_value = "real clock")]
+    clock: String,
+    /// Also write the report to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
+}
+
+fn main() -> Result<ExitCode> {
+    let args = Args::parse();
+    let report = warmfork_bench::run(&args.options, &args.warmfork)?;
+    let json = format!("{:#}\n", report.json(&args.clock));
+    print!("{}", if args.options.json { json.clone() } else { report.table(&args.clock) });
+    if let Some(file) = &args.save {
+        fs::write(file, json).with_context(|| format!("cannot write {}", file.display()))?;
+    }
+    Ok(if report.problems.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -23,6 +23,7 @@ pub fn main(args: Args) -> Result<u8> {
     let warmfork = cargo::build_warmfork()?;
     let shown = format!("warmfork {} '{CODE}'", RUN[..RUN.len() - 1].join(" "));
     if machine::has_hardware_virtualisation()? {
+        machine::ensure_image_tools()?;
         say!("on this host's KVM: {shown}");
         let data_dir = args.data_dir.map(|dir| ("WARMFORK_DATA_DIR", dir));
         return Command::new(warmfork).args(RUN).envs(data_dir).exit_code();

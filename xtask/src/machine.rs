@@ -1,7 +1,7 @@
 //! What this machine has, and installing what it lacks.
 
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, io};
 
@@ -50,6 +50,41 @@ pub fn ensure_programs(programs: &[(&str, &str)]) -> Result<()> {
     install(&missing.map(|&(_, package)| package).collect::<Vec<_>>())
 }
 
+/// What `warmfork build` makes the default image with.
+pub fn ensure_image_tools() -> Result<()> {
+    ensure_programs(&[("mmdebstrap", "mmdebstrap"), ("mke2fs", "e2fsprogs")])?;
+    if !is_root() {
+        ensure_programs(&[
+            ("newuidmap", "uidmap"),
+            ("fakechroot", "fakechroot"),
+            ("fakeroot", "fakeroot"),
+        ])?;
+    }
+    Ok(())
+}
+
+fn is_root() -> bool {
+    // SAFETY: geteuid takes no arguments and cannot fail.
+    unsafe { libc::geteuid() == 0 }
+}
+
+/// The `busybox` package has a program of the same name, which needs libraries.
+pub fn ensure_static_busybox() -> Result<()> {
+    match find_program("busybox") {
+        Some(busybox) if shared_libraries(&busybox).is_empty() => Ok(()),
+        _ => install(&["busybox-static"]),
+    }
+}
+
+/// The files that `program` loads when it starts: none if it is static, or no program at all.
+pub fn shared_libraries(program: &Path) -> Vec<PathBuf> {
+    let listing =
+        Command::new("ldd").arg(program).output().map(|ldd| ldd.stdout).unwrap_or_default();
+    let listing = String::from_utf8_lossy(&listing);
+    let paths = listing.split_whitespace().filter(|word| word.starts_with('/'));
+    paths.filter_map(|path| fs::canonicalize(path).ok()).collect()
+}
+
 pub fn install(packages: &[&str]) -> Result<()> {
     if packages.is_empty() {
         return Ok(());
@@ -59,8 +94,7 @@ pub fn install(packages: &[&str]) -> Result<()> {
         find_program("apt-get").is_some(),
         "there is no apt-get here; install this distribution's equivalents of: {names}"
     );
-    // SAFETY: geteuid takes no arguments and cannot fail.
-    let is_root = unsafe { libc::geteuid() } == 0;
+    let is_root = is_root();
     say!("installing with {}apt-get: {names}", if is_root { "" } else { "sudo " });
     let apt_get = || {
         let mut command = Command::new(if is_root { "env" } else { "sudo" });

@@ -1,5 +1,6 @@
 //! The project's own commands. Each does all its own set-up; `docs/testing.md` is the manual.
 
+mod bench;
 mod cargo;
 mod demo;
 mod lab;
@@ -20,6 +21,8 @@ enum Task {
     Test(test::Args),
     /// Warm Python with numpy, fork it into eight microVMs, and print each one's answer
     Demo(demo::Args),
+    /// Measure warmfork on each engine, beside any forkd server
+    Bench(bench::Args),
 }
 
 fn main() -> ExitCode {
@@ -27,6 +30,7 @@ fn main() -> ExitCode {
         Task::Lab(args) => lab::main(args),
         Task::Test(args) => test::main(args),
         Task::Demo(args) => demo::main(args),
+        Task::Bench(args) => bench::main(args),
     };
     outcome.map(ExitCode::from).unwrap_or_else(|error| {
         say!("error: {error:#}");

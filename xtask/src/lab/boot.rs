@@ -1,59 +1,90 @@
 //! The lab's own kernel and initramfs.
 
 use std::fs;
-use std::path::PathBuf;
-use std::process::Command;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use warmfork_rootfs::{Cache, Initramfs, UnpackedKernel};
 
-use super::KernelSeries;
-use super::qemu::Unnamed;
+use super::{KernelSeries, prepared, show_progress};
+use crate::machine;
 use crate::process::Run;
 
+/// Loaded at boot. ext4 and XFS ask for crc32c only when they run, so it is named before them.
+const MODULES: [&str; 12] = [
+    "virtio_pci",
+    "virtio_console",
+    "virtio_blk",
+    "9pnet_virtio",
+    "9p",
+    "overlay",
+    "crc32c_generic",
+    "ext4",
+    "xfs",
+    "fuse",
+    "tun",
+    "kvm_amd",
+];
+
 pub struct Kernel {
-    pub elf: PathBuf,
-    /// What the lab sees as `/lib/modules/RELEASE`.
-    pub modules_dir: PathBuf,
-    root: PathBuf,
+    folder: PathBuf,
+    release: String,
 }
 
-const UNPACK: &str = r#"
-rm -rf "$1"; mkdir -p "$1/initramfs/modules" "$1/initramfs/bin"; cd "$1"
-apt-get download -qq "$(apt-cache depends "$2" | awk '/Depends/ {print $2; exit}')" 2>/dev/null
-dpkg-deb -x ./*.deb .; rm ./*.deb; release=$(ls lib/modules); depmod -b . "$release"
-python3 -c 'import sys, struct; b = open(sys.argv[1], "rb").read(); at, size = struct.unpack_from("<II", b, 0x248); sys.stdout.buffer.write(b[at + (b[0x1f1] + 1) * 512:][:size - 4])' boot/vmlinuz-* >payload
-zstd -dc payload >elf || xz -dc payload >elf
-modprobe -d . -S "$release" -a --show-depends virtio_pci virtio_console virtio_blk 9p 9pnet_virtio overlay crc32c_generic ext4 xfs fuse tun kvm_amd |
-  awk '$1 == "insmod" && !seen[$2]++ && $2 !~ /crc32c-intel/ {print 100 + NR, $2}' | while read -r n file; do xz -dcf "$file" >"initramfs/modules/$n-$(basename "$file" .xz)"; done
-cp /bin/busybox initramfs/bin; mkdir initramfs/lab; mv elf vmlinux
-"#;
-
 impl Kernel {
-    pub fn fetch(series: KernelSeries) -> Result<Self> {
+    pub fn fetch(cache: &Cache, series: KernelSeries) -> Result<Self> {
         let package = match series {
             KernelSeries::V6_12 => "linux-image-6.12-amd64",
             KernelSeries::V6_1 => "linux-image-amd64",
         };
-        let root = crate::cargo::target_dir().join("lab").join(package);
-        if !root.join("vmlinux").exists() {
-            Command::new("sh").args(["-ec", UNPACK, "sh"]).arg(&root).arg(package).succeed()?;
-        }
-        let modules_dir = fs::read_dir(root.join("lib/modules"))?.next().unwrap()?.path();
-        Ok(Self { elf: root.join("vmlinux"), modules_dir, root })
+        let unpacked = cache.distribution_kernel(package, &show_progress)?;
+        let inputs = (&unpacked.modules_dir, MODULES);
+        let folder =
+            prepared::folder("kernel", inputs, |folder| prepare(cache, &unpacked, folder))?;
+        Ok(Self { folder, release: unpacked.release })
     }
 
-    pub fn initramfs(&self, job: &[u8]) -> Result<Unnamed> {
-        let tree = self.root.join("initramfs");
-        fs::write(tree.join("init"), include_str!("init.sh"))?;
-        fs::write(tree.join("lab/supervise.sh"), include_str!("supervise.sh"))?;
-        fs::write(tree.join("lab/job.sh"), job)?;
-        let archive = Unnamed::new()?;
-        let pack = "chmod +x init; find . | cpio -o -H newc --quiet";
-        Command::new("sh")
-            .args(["-ec", pack])
-            .current_dir(tree)
-            .stdout(archive.0.try_clone()?)
-            .succeed()?;
-        Ok(archive)
+    /// Uncompressed, which saves the emulator seconds at each boot.
+    pub fn elf(&self) -> PathBuf {
+        self.folder.join("vmlinux")
     }
+
+    /// What the lab sees as `/lib/modules/RELEASE`.
+    pub fn modules_dir(&self) -> PathBuf {
+        self.folder.join("lib/modules").join(&self.release)
+    }
+
+    pub fn initramfs(&self, job: &[u8]) -> Result<Vec<u8>> {
+        let busybox = machine::find_program("busybox").context("busybox is not installed")?;
+        let mut archive = Initramfs::new();
+        archive.directory("dev").char_device("dev/console", 5, 1);
+        archive.directory("bin").file("bin/busybox", 0o755, &fs::read(busybox)?);
+        archive.file("init", 0o755, include_bytes!("init.sh"));
+        archive.directory("lab").file("lab/supervise.sh", 0o644, include_bytes!("supervise.sh"));
+        archive.file("lab/job.sh", 0o600, job);
+        // Linux unpacks archives that follow one another into one tree.
+        Ok([archive.finish(), fs::read(self.folder.join("modules.cpio"))?].concat())
+    }
+}
+
+fn prepare(cache: &Cache, unpacked: &UnpackedKernel, folder: &Path) -> Result<()> {
+    show_progress(&format!("Preparing Linux {} for the lab", unpacked.release));
+    fs::copy(cache.kernel_from(&unpacked.bzimage)?.elf, folder.join("vmlinux"))?;
+
+    let mut archive = Initramfs::new();
+    archive.directory("modules");
+    for (position, module) in unpacked.modules(&MODULES)?.iter().enumerate() {
+        archive.file(&format!("modules/{position:02}-{}.ko", module.name), 0o644, &module.bytes);
+    }
+    fs::write(folder.join("modules.cpio"), archive.finish())?;
+
+    // With modprobe's index, any other module loads when it is first needed.
+    let indexed = folder.join("lib/modules").join(&unpacked.release);
+    fs::create_dir_all(&indexed)?;
+    for entry in fs::read_dir(&unpacked.modules_dir)? {
+        let entry = entry?;
+        symlink(entry.path(), indexed.join(entry.file_name()))?;
+    }
+    machine::program("depmod")?.arg("-b").arg(folder).arg(&unpacked.release).succeed()
 }

@@ -24,6 +24,8 @@ mount -t devpts -o ptmxmode=666 devpts /dev/pts
 mount -t tmpfs -o size=90% shm /dev/shm
 mount -t ext4 -o noinit_itable /dev/vda scratch
 mount -t xfs /dev/vdb scratch-xfs
+mkdir lab/image-disk
+mount -t ext4 -o ro /dev/vdc lab/image-disk
 mount -t 9p -o trans=virtio,msize=512000 results results
 chmod 1777 scratch scratch-xfs
 ln -s /proc/self/fd /dev/fd

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 #[derive(Default)]
 pub struct Script(Vec<u8>);
@@ -11,6 +12,11 @@ impl Script {
     pub fn step<W: AsRef<OsStr>>(&mut self, words: impl IntoIterator<Item = W>) {
         self.words(words);
         self.0.extend(b"|| exit 125\n");
+    }
+
+    /// Moves a file or folder to tmpfs under its own name: any change makes the overlay copy it.
+    pub fn keep_in_memory(&mut self, path: &Path) {
+        self.step(["chmod".as_ref(), "-R".as_ref(), "u+r".as_ref(), path]);
     }
 
     /// Ends the script by becoming this command.

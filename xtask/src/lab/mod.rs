@@ -9,8 +9,10 @@
 //! ```
 
 mod boot;
+mod guest_files;
 mod job;
 mod lock;
+mod prepared;
 mod qemu;
 
 use std::ffi::{OsStr, OsString};
@@ -18,15 +20,16 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use warmfork_rootfs::Cache;
 
-use crate::{cargo, machine};
+use crate::{cargo, machine, say};
+use guest_files::GuestFiles;
 
 /// On tmpfs, and first on the lab's `PATH`.
 const BIN_DIR: &str = "/lab/bin";
 
-const PROGRAMS: [(&str, &str); 5] = [
+const PROGRAMS: [(&str, &str); 4] = [
     ("qemu-system-x86_64", "qemu-system-x86"),
-    ("busybox", "busybox-static"),
     ("depmod", "kmod"),
     ("mkfs.ext4", "e2fsprogs"),
     ("mkfs.xfs", "xfsprogs"),
@@ -96,6 +99,7 @@ pub fn main(args: Args) -> Result<u8> {
 pub struct Lab {
     hardware: Hardware,
     kernel: boot::Kernel,
+    guest_files: GuestFiles,
     job: job::Script,
     /// The folder here that the lab sees as `/results`.
     pub results: PathBuf,
@@ -105,18 +109,19 @@ impl Lab {
     /// Installs and downloads what the lab needs, and what `warmfork build` will need inside it.
     pub fn new(hardware: Hardware) -> Result<Self> {
         machine::ensure_programs(&PROGRAMS)?;
-        let kernel = boot::Kernel::fetch(hardware.kernel)?;
+        machine::ensure_static_busybox()?;
+        machine::ensure_image_tools()?;
+        let cache = Cache::at(Cache::default_dir()?);
+        let kernel = boot::Kernel::fetch(&cache, hardware.kernel)?;
+        let guest_files = GuestFiles::fetch(&cache)?;
+
         let mut job = job::Script::default();
         job.step(["mkdir", BIN_DIR]);
-        // So that any other module loads when it is first needed.
-        job.step([
-            "ln".as_ref(),
-            "-sf".as_ref(),
-            kernel.modules_dir.as_os_str(),
-            "/lib/modules/".as_ref(),
-        ]);
+        job.step(["ln".into(), "-sf".into(), kernel.modules_dir(), "/lib/modules/".into()]);
+        // The virtual clock jumps ahead while the lab waits for 9p or a disk.
+        guest_files.mount(&mut job, hardware.virtual_clock);
         let results = cargo::target_dir().join("lab/results");
-        let mut lab = Self { hardware, kernel, job, results };
+        let mut lab = Self { hardware, kernel, guest_files, job, results };
 
         lab.cd(&env::current_dir()?);
         lab.env("WARMFORK_TIME_SCALE", if lab.hardware.virtual_clock { "1" } else { "10" });
@@ -126,6 +131,7 @@ impl Lab {
             }
         }
         lab.env("WARMFORK_IN_LAB", "1");
+        lab.env("WARMFORK_CACHE_DIR", cache.dir());
         if let Some(firecracker) = machine::firecracker()? {
             let copy = lab.copy_as(&firecracker, "firecracker".as_ref())?;
             lab.env("WARMFORK_FIRECRACKER", copy);
@@ -154,6 +160,9 @@ impl Lab {
             path.canonicalize().with_context(|| format!("cannot copy {}", path.display()))?;
         let to = Path::new(BIN_DIR).join(name);
         self.job.step(["cp".as_ref(), "-R".as_ref(), from.as_os_str(), to.as_os_str()]);
+        if self.hardware.virtual_clock {
+            machine::shared_libraries(&from).iter().for_each(|file| self.job.keep_in_memory(file));
+        }
         Ok(to)
     }
 
@@ -168,9 +177,19 @@ impl Lab {
         let job = self.job.exec(words);
 
         fs::create_dir_all(&self.results).with_context(|| self.results.display().to_string())?;
+        let media = qemu::Media {
+            kernel: &self.kernel.elf(),
+            initramfs: &self.kernel.initramfs(&job)?,
+            image_disk: &self.guest_files.image_disk,
+            results: &self.results,
+        };
         let _lock = lock::acquire()?;
-        qemu::run(&self.hardware, &self.kernel.elf, &self.kernel.initramfs(&job)?, &self.results)
+        qemu::run(&self.hardware, &media)
     }
+}
+
+fn show_progress(line: &str) {
+    say!("{line}");
 }
 
 fn is_passed_in(name: &str) -> bool {

@@ -21,10 +21,10 @@ const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 mitigations=off no_
     cryptomgr.notests";
 
 /// A file with no name, so that nothing is left however xtask ends.
-pub struct Unnamed(pub File);
+struct Unnamed(File);
 
 impl Unnamed {
-    pub fn new() -> Result<Self> {
+    fn new() -> Result<Self> {
         // Not /tmp, which may be in memory: the scratch disks grow to gigabytes.
         let folder = crate::cargo::target_dir();
         let file = tempfile::tempfile_in(&folder);
@@ -60,8 +60,18 @@ impl Drop for Emulator {
     }
 }
 
+/// What the lab boots from, and what it is shown beside this machine's files.
+pub struct Media<'a> {
+    pub kernel: &'a Path,
+    pub initramfs: &'a [u8],
+    pub image_disk: &'a Path,
+    pub results: &'a Path,
+}
+
 /// Boots the lab, passes on its job's output, and gives the job's exit status.
-pub fn run(hardware: &Hardware, kernel: &Path, initramfs: &Unnamed, results: &Path) -> Result<u8> {
+pub fn run(hardware: &Hardware, media: &Media) -> Result<u8> {
+    let mut initramfs = Unnamed::new()?;
+    initramfs.0.write_all(media.initramfs)?;
     let ext4 =
         scratch_disk("mkfs.ext4", &["-m0", "-E", "lazy_itable_init,lazy_journal_init,nodiscard"])?;
     let xfs = scratch_disk("mkfs.xfs", &["-K", "-m", "reflink=1"])?;
@@ -77,7 +87,7 @@ pub fn run(hardware: &Hardware, kernel: &Path, initramfs: &Unnamed, results: &Pa
     if hardware.virtual_clock {
         qemu.args(["-icount", "shift=0,sleep=off", "-rtc", "clock=vm"]);
     }
-    qemu.arg("-kernel").arg(kernel);
+    qemu.arg("-kernel").arg(media.kernel);
     qemu.args(["-initrd", &initramfs.path(), "-append", KERNEL_ARGUMENTS]);
     qemu.args(["-serial", &format!("file:{}", console.path())]);
     // Without ioeventfd a write has reached its file when it returns, so the status comes last.
@@ -92,10 +102,11 @@ pub fn run(hardware: &Hardware, kernel: &Path, initramfs: &Unnamed, results: &Pa
             &format!("if=virtio,format=raw,cache=unsafe,discard=unmap,file={}", disk.path()),
         ]);
     }
-    let results = results.to_str().context("the results folder's name is not UTF-8")?;
+    let image_disk = option_value(media.image_disk)?;
+    qemu.args(["-drive", &format!("if=virtio,format=raw,readonly=on,file={image_disk}")]);
     for share in [
         "mount_tag=outer,path=/,readonly=on,multidevs=remap".to_owned(),
-        format!("mount_tag=results,path={}", results.replace(',', ",,")),
+        format!("mount_tag=results,path={}", option_value(media.results)?),
     ] {
         qemu.args(["-virtfs", &format!("local,security_model=none,{share}")]);
     }
@@ -120,6 +131,11 @@ pub fn run(hardware: &Hardware, kernel: &Path, initramfs: &Unnamed, results: &Pa
         }
         sleep(Duration::from_millis(20));
     }
+}
+
+fn option_value(path: &Path) -> Result<String> {
+    let text = path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?;
+    Ok(text.replace(',', ",,"))
 }
 
 /// `check=off` silences a warning for each feature of the model that QEMU does not emulate.

@@ -10,6 +10,7 @@ use anyhow::{Result, ensure};
 use super::tools;
 use crate::cargo::{self, Programs};
 use crate::lab::{Hardware, Lab};
+use crate::machine;
 use crate::process::Run;
 
 /// What the suites test, and with what.
@@ -21,6 +22,7 @@ pub struct Subject {
 
 impl Subject {
     pub fn prepare(full: bool) -> Result<Self> {
+        machine::ensure_image_tools()?;
         let size = if full { "full" } else { "small" };
         Ok(Self { clients: tools::clients()?, warmfork: cargo::build_warmfork()?, size })
     }

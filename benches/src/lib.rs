@@ -1,0 +1,116 @@
+//! Black-box benchmarks over forkd's REST API: warmfork on each engine, beside any forkd server.
+//!
+//! Every target gets the same requests and has its answers checked. Guests have 512 MiB and two
+//! vCPUs, with Python and numpy loaded. No child is started before its request. *The answer* is
+//! that of `numpy.zeros(5).tolist()`.
+//!
+//! | Measure | From, to |
+//! |---|---|
+//! | `first` | a create request, to the new child's answer |
+//! | `eval` | the same call to that child again, to its answer |
+//! | `exec` | a request to run `true` in that child, to the reply |
+//! | `delete` | the request to delete that child, to the reply |
+//! | `fan25` | one create request for 25, to the last of 25 answers, asked for at once |
+//! | `memory` | the host's growth per child, from before `fan25` until it has settled after it |
+//! | `pause` | the `pause_ms` of a diff branch, 64 MiB dirty, checked against a guest's heartbeat |
+//! | `branch` | the request for such a branch, to the answer of the new snapshot's first child |
+//!
+//! - In one run the first four are each the median of seven children. One child before them is
+//!   not counted: it pays for what a server does only once. With several runs the targets take
+//!   turns, and the report gives the median, the least and the most.
+//! - Connections are opened beforehand and kept alive, with `TCP_NODELAY`.
+//! - Before each timed step the host is left to go idle, so that nobody is charged for the
+//!   teardown of what came before.
+//! - `memory` is the sum of the anonymous, shared, slab, stack, page table (nested ones too),
+//!   vmalloc and per-CPU lines of `/proc/meminfo`. Being host-wide, it counts the daemon, any other
+//!   process that serves the children, the kernel, and files on tmpfs, where the data folder is.
+//! - `exits` are KVM's count of VM exits, and `faults` are the host's page faults, each over the
+//!   span of `first`. `exits` needs root, and debugfs mounted.
+//! - `heartbeat` is the longest gap that a thread in the guest, waking every 2 ms, saw during the
+//!   `pause` branch. If it is far from `pause_ms`, the benchmark fails. `branch` is timed on another
+//!   source, which has no such thread.
+//!
+//! The host's counters mean something only for a peer on this host.
+
+mod api;
+mod host;
+mod http;
+mod measures;
+mod report;
+mod target;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+
+pub use measures::Measure;
+pub use report::Report;
+pub use target::Engine;
+use target::Target;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The engines to measure [default: builtin, and firecracker if it is installed]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    engines: Vec<Engine>,
+    /// The measures to take [default: all]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    measures: Vec<Measure>,
+    /// Take each measure this many times, and report the median and the spread
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    runs: u32,
+    /// A forkd server to compare with, as http://HOST:PORT
+    #[arg(long, value_name = "URL", requires = "peer_tag")]
+    peer_url: Option<String>,
+    /// The peer's snapshot, with numpy loaded
+    #[arg(long, value_name = "TAG", requires = "peer_url")]
+    peer_tag: Option<String>,
+    /// A shell command to run first, which returns when the peer serves
+    #[arg(long, value_name = "COMMAND", requires = "peer_url")]
+    peer_start: Option<String>,
+    /// Measure the peer alone
+    #[arg(long, requires = "peer_url", conflicts_with = "engines")]
+    pub peer_only: bool,
+    /// Print JSON in place of the table
+    #[arg(long)]
+    pub json: bool,
+}
+
+/// Sets the targets up, and takes the measures. One that fails is a problem in the report.
+pub fn run(options: &Options, warmfork: &Path) -> Result<Report> {
+    let targets = start_targets(options, warmfork)?;
+    let wanted =
+        if options.measures.is_empty() { Measure::value_variants() } else { &options.measures };
+    let mut report = Report::new(targets.iter().map(|target| target.name), options.runs);
+    for run in 1..=options.runs {
+        for target in &targets {
+            eprintln!("bench: measuring {}, run {run} of {}", target.name, options.runs);
+            measures::take(target, wanted, &mut report);
+        }
+    }
+    Ok(report)
+}
+
+fn start_targets(options: &Options, warmfork: &Path) -> Result<Vec<Target>> {
+    let engines = match &options.engines[..] {
+        [] if options.peer_only => Vec::new(),
+        [] => Engine::installed(),
+        named => named.to_vec(),
+    };
+    ensure!(
+        engines.len() < 2 || engines.len() == 2 && engines[0] != engines[1],
+        "an engine is named twice"
+    );
+    let mut targets = Vec::new();
+    if let (Some(url), Some(tag)) = (&options.peer_url, &options.peer_tag) {
+        let peer = Target::peer(url, tag, options.peer_start.as_deref());
+        targets.push(peer.context("cannot use the peer")?);
+    }
+    for engine in engines {
+        let target = Target::warmfork(warmfork, engine);
+        targets
+            .push(target.with_context(|| format!("cannot start warmfork on {}", engine.name()))?);
+    }
+    Ok(targets)
+}

@@ -1,0 +1,74 @@
+//! Builds the benchmarks, and runs them on this host's KVM or in the lab.
+
+use std::ffi::OsString;
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+use crate::cargo::{self, Programs};
+use crate::lab::{Hardware, Lab};
+use crate::process::Run;
+use crate::{machine, say};
+
+/// Room for three targets' images and snapshots on tmpfs.
+const LAB_MEMORY_MIB: u32 = 8192;
+const REPORT: &str = "bench.json";
+
+/// The flags of [`Args`] that `warmfork-bench` does not take.
+const OWN_FLAGS: [&str; 2] = ["--real-clock", "--no-build"];
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    options: warmfork_bench::Options,
+    /// In the lab, use the real clock, which mostly measures the emulator
+    #[arg(long)]
+    real_clock: bool,
+    /// Use the release warmfork as it was last built
+    #[arg(long)]
+    no_build: bool,
+}
+
+pub fn main(args: Args) -> Result<u8> {
+    let warmfork = match (args.options.peer_only, args.no_build) {
+        (true, _) => None,
+        (_, true) => Some(cargo::last_built_warmfork().context("no release warmfork is built")?),
+        (_, false) => Some(cargo::build_warmfork()?),
+    };
+    let bench = Programs::build(&["--package", "warmfork-bench"])?.path("warmfork-bench")?;
+    let options = env::args_os().skip(2).filter(|word| !OWN_FLAGS.iter().any(|flag| word == flag));
+    let results = cargo::target_dir().join("bench");
+    fs::create_dir_all(&results)?;
+    let report = results.join(REPORT);
+    // An older report must not pass for this run's.
+    let _ = fs::remove_file(&report);
+
+    let code = if machine::has_hardware_virtualisation()? {
+        machine::ensure_image_tools()?;
+        let mut command = Command::new(bench);
+        command.envs(warmfork.map(|path| ("WARMFORK_BIN", path)));
+        command.args(options).arg("--save").arg(&report).exit_code()?
+    } else {
+        let virtual_clock = !args.real_clock;
+        let clock = if virtual_clock { "lab's virtual clock" } else { "lab's real clock" };
+        say!("this CPU shows neither vmx nor svm, so the figures are taken on the {clock}");
+        let mut lab =
+            Lab::new(Hardware { virtual_clock, memory: LAB_MEMORY_MIB, ..Hardware::default() })?;
+        lab.results = results;
+        if let Some(warmfork) = warmfork {
+            let copy = lab.copy(&warmfork)?;
+            lab.env("WARMFORK_BIN", copy);
+        }
+        let mut command = vec![OsString::from(lab.copy(&bench)?)];
+        command.extend(
+            ["--clock", clock, "--save", &format!("/results/{REPORT}")].map(OsString::from),
+        );
+        command.extend(options);
+        lab.run(&command)?
+    };
+    if report.exists() {
+        say!("the report is also in {}", report.display());
+    }
+    Ok(code)
+}
