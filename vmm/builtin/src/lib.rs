@@ -1,1 +1,23 @@
+//! warmfork's own virtual machine monitor: one x86-64 KVM guest per process.
+//!
+//! The machine is as small as Linux allows. KVM supplies the vCPUs and their local APICs; an I/O
+//! APIC, a serial port, virtio-blk and virtio-vsock live here. Each vCPU has a thread, which also
+//! does the device work that it asks for. The main thread serves commands and vsock streams.
 
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("the built-in monitor runs on x86-64 Linux only");
+
+mod boot;
+mod cpu;
+mod devices;
+mod error;
+mod layout;
+mod machine;
+mod memory;
+mod seccomp;
+mod server;
+mod state_file;
+
+pub use cpu::profile::{CpuProfile, host_cpu};
+pub use error::Error;
+pub use server::serve;

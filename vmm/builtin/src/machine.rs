@@ -1,0 +1,167 @@
+//! One guest and its life, in which the main thread makes every change.
+//!
+//! ```text
+//! boot, restore ──> running ── pause ──> paused ── save ─┐
+//!                      ^                  │  ^───────────┘
+//!                      └───── resume ─────┘
+//! ```
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use kvm_bindings::{
+    KVM_CAP_PMU_CAPABILITY, KVM_CAP_SPLIT_IRQCHIP, KVM_PMU_CAP_DISABLE, kvm_enable_cap,
+};
+use kvm_ioctls::{Kvm, VmFd};
+use rustix::event::epoll::EventFlags;
+use serde::{Deserialize, Serialize};
+use warmfork_disk::CowDisk;
+
+use crate::boot::{self, Linux};
+use crate::cpu::clock::Instant;
+use crate::cpu::registers::{self, Registers};
+use crate::cpu::threads::VcpuThreads;
+use crate::cpu::{self, Model};
+use crate::devices::{self, Devices};
+use crate::error::{During, Error, Result};
+use crate::layout::{self, Shape};
+use crate::memory::{self, Memory};
+use crate::{seccomp, state_file};
+
+/// What a machine is given, whether it boots or is restored.
+pub struct Host {
+    pub kvm: Kvm,
+    pub disk: CowDisk,
+    /// The epoll instance that reports on vsock streams.
+    pub poller: Arc<OwnedFd>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    shape: Shape,
+    model: Model,
+    instant: Instant,
+    vcpus: Vec<Registers>,
+    devices: devices::State,
+}
+
+pub struct Machine {
+    shape: Shape,
+    model: Model,
+    /// Asked before the seccomp filter forbids it.
+    xsave_bytes: usize,
+    vm: Arc<VmFd>,
+    memory: Arc<Memory>,
+    devices: Arc<Devices>,
+    vcpus: VcpuThreads,
+    /// The guest's time, while it is paused.
+    paused_at: Option<Instant>,
+}
+
+impl Machine {
+    pub fn boot(host: Host, shape: Shape, linux: Linux) -> Result<Self> {
+        shape.check()?;
+        let memory = memory::blank(shape)?;
+        let entry = boot::load(&memory, shape, linux)?;
+        let vm = create_vm(&host.kvm, &memory)?;
+        let (model, vcpus) = cpu::create_for_boot(&host.kvm, &vm, shape)?;
+        boot::enter_long_mode(&vcpus[0], &memory, entry)?;
+        let devices = Devices::new(&vm, &memory, host.disk, host.poller, Default::default())?;
+        devices::write_generation_id(&memory)?;
+
+        let xsave_bytes = registers::xsave_bytes(&vm);
+        let vcpus = VcpuThreads::spawn(vcpus, &devices)?;
+        seccomp::confine()?;
+        vcpus.release();
+        Ok(Self { shape, model, xsave_bytes, vm, memory, devices, vcpus, paused_at: None })
+    }
+
+    pub fn restore(host: Host, state_file: &File, memory_file: File) -> Result<Self> {
+        let Saved { shape, model, instant, vcpus, devices } =
+            state_file::read(state_file).during("reading the state file")?;
+        shape.check()?;
+        let memory = memory::copy_on_write(shape, memory_file)?;
+        let vm = create_vm(&host.kvm, &memory)?;
+        let xsave_bytes = registers::xsave_bytes(&vm);
+        let vcpus = cpu::recreate(&vm, &model, &vcpus, xsave_bytes)?;
+        let devices = Devices::new(&vm, &memory, host.disk, host.poller, devices)?;
+        devices::write_generation_id(&memory)?;
+        devices.announce_new_generation();
+
+        let vcpus = VcpuThreads::spawn(vcpus, &devices)?;
+        seccomp::confine()?;
+        let paused_at = Some(instant);
+        let mut machine = Self { shape, model, xsave_bytes, vm, memory, devices, vcpus, paused_at };
+        machine.resume()?;
+        Ok(machine)
+    }
+
+    /// Pausing a paused guest changes nothing.
+    pub fn pause(&mut self) -> Result<()> {
+        if self.paused_at.is_none() {
+            self.vcpus.park();
+            let instant = Instant::read(&self.vm, &self.vcpus.borrow_parked());
+            self.paused_at = Some(instant.inspect_err(|_| self.vcpus.release())?);
+        }
+        Ok(())
+    }
+
+    /// Resuming a running guest changes nothing.
+    pub fn resume(&mut self) -> Result<()> {
+        if let Some(instant) = &self.paused_at {
+            instant.continue_from(&self.vm, &self.vcpus.borrow_parked())?;
+            self.paused_at = None;
+            self.serve_streams();
+            self.vcpus.release();
+        }
+        Ok(())
+    }
+
+    pub fn save(&mut self, state_file: &File, memory_file: &File) -> Result<()> {
+        let instant = self.paused_at.clone().ok_or(Error::WrongPhase("not paused"))?;
+        // First, because it writes to memory and leaves an interrupt in a local APIC.
+        self.devices.vsock().drive(|vsock, queues| vsock.reset_transport(queues));
+        let vcpus = (self.vcpus.borrow_parked().iter())
+            .map(|vcpu| Registers::read(vcpu, &self.model.msrs, self.xsave_bytes))
+            .collect::<Result<_>>()?;
+        let (model, devices) = (self.model.clone(), self.devices.state());
+        memory::save(&self.memory, memory_file)?;
+        state_file::write(state_file, &Saved { shape: self.shape, model, instant, vcpus, devices })
+            .during("writing the state file")
+    }
+
+    pub fn connect(&self, stream: OwnedFd, guest_port: u32) -> Result<()> {
+        self.devices.vsock().device.connect(stream, guest_port).during("connecting a stream")?;
+        self.serve_streams();
+        Ok(())
+    }
+
+    pub fn stream_changed(&self, host_port: u32, events: EventFlags) {
+        self.devices.vsock().device.note_events(host_port, events);
+        self.serve_streams();
+    }
+
+    fn serve_streams(&self) {
+        if self.paused_at.is_none() {
+            self.devices.vsock().drive(|vsock, queues| vsock.serve_streams(queues));
+        }
+    }
+}
+
+fn create_vm(kvm: &Kvm, memory: &Arc<Memory>) -> Result<Arc<VmFd>> {
+    let vm = kvm.create_vm().during("KVM_CREATE_VM")?;
+    memory::register(memory, &vm)?;
+    vm.set_identity_map_address(layout::IDENTITY_MAP).during("KVM_SET_IDENTITY_MAP_ADDR")?;
+    vm.set_tss_address(layout::TSS as usize).during("KVM_SET_TSS_ADDR")?;
+    let enable = |cap, argument: u32| {
+        let args = [argument.into(), 0, 0, 0];
+        vm.enable_cap(&kvm_enable_cap { cap, args, ..Default::default() })
+    };
+    // Local APICs only. KVM's own PIC and I/O APIC would each wait for SRCU to join its I/O buses.
+    // No routes are reserved, since only level-triggered interrupts need them.
+    enable(KVM_CAP_SPLIT_IRQCHIP, 0).during("enabling KVM_CAP_SPLIT_IRQCHIP")?;
+    // Kernels before 5.18 lack this, and there CPUID alone hides the counters.
+    let _ = enable(KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE);
+    Ok(Arc::new(vm))
+}
