@@ -16,6 +16,8 @@ pub enum Error {
          https://packages.debian.org/bookworm/"
     )]
     UnknownPackage(String),
+    #[error("these packages cannot be installed together; leave one out:\n{0}")]
+    Uninstallable(String),
     #[error("the package {0} holds no kernel: name one such as linux-image-amd64")]
     NotAKernelPackage(String),
     #[error("cannot use {} as a kernel: {why}. Give an x86-64 ELF vmlinux or a bzImage", path.display())]
@@ -30,7 +32,7 @@ pub enum Error {
     MissingTool(MissingTool),
     #[error(
         "cannot make the image as this user. Let mmdebstrap use a user namespace (install uidmap, \
-         and give the user a range in /etc/subuid and /etc/subgid), or run as root. {attempts}"
+         and give the user a range in /etc/subuid and /etc/subgid), or run as root.{attempts}"
     )]
     Unprivileged { attempts: String },
     #[error(
@@ -65,6 +67,7 @@ impl Error {
         match self {
             Self::InvalidPackageName(_)
             | Self::UnknownPackage(_)
+            | Self::Uninstallable(_)
             | Self::NotAKernelPackage(_)
             | Self::BadKernel { .. }
             | Self::BadModule { .. }

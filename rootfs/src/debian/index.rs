@@ -1,5 +1,6 @@
 //! Debian's package index, through an apt that reads none of the host's sources, keys or state.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -70,6 +71,25 @@ impl Index {
         let relations = field("Depends: ").unwrap_or_default().split(',');
         let names = relations.filter_map(|relation| relation.split_whitespace().next());
         Ok(names.filter_map(|name| PackageName::parse(name).ok()).collect())
+    }
+
+    /// Fails unless each of `packages` exists, and all can be installed together.
+    pub(crate) fn check_installable(&self, packages: &BTreeSet<PackageName>) -> Result<(), Error> {
+        if packages.is_empty() {
+            return Ok(());
+        }
+        for package in packages {
+            self.dependencies(package)?;
+        }
+        let mut trial = self.command(APT_GET)?;
+        trial.args(["install", "--simulate", "--quiet", "--no-install-recommends"]);
+        trial.args(packages.iter().map(PackageName::as_str));
+        let output = trial.output().during("run apt-get in", &self.root)?;
+        let report = String::from_utf8_lossy(&output.stdout);
+        match report.split_once("unmet dependencies:\n") {
+            Some((_, unmet)) => Err(Error::Uninstallable(unmet.trim_end().to_owned())),
+            None => Ok(()),
+        }
     }
 
     /// Downloads one `.deb`, which apt checks against the signed index.

@@ -1,11 +1,12 @@
 //! Installs Debian into a tree with mmdebstrap, as root or as a plain user.
 
 use std::fs::{self, Permissions};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 use std::{env, thread};
 
 use rustix::fs::{StatVfsMountFlags, statvfs};
@@ -16,7 +17,7 @@ use super::tree::Tree;
 use crate::debian::{ARCHIVE_KEYS, Mirrors, SUITE};
 use crate::error::{During, Error};
 use crate::tool::{FAKECHROOT, FAKEROOT, MMDEBSTRAP, NEWUIDMAP};
-use crate::{MissingTool, Progress};
+use crate::{ErrorKind, MissingTool, Progress};
 
 /// Merges `/usr` up front. Otherwise apt picks `usrmerge` to do it, which brings all of Perl.
 const MERGE_USR: &str = r#"--setup-hook=set -e
@@ -73,14 +74,14 @@ pub(super) fn install(
 ) -> Result<Tree, Error> {
     // apt runs as another user, who can read nothing in the cache folder.
     let scratch = shared_temp_dir()?;
-    let keys = tempfile::Builder::new()
-        .prefix("warmfork-keys-")
-        .suffix(".gpg")
-        .tempfile_in(&scratch)
-        .during("write in", &scratch)?;
-    fs::write(&keys, ARCHIVE_KEYS).during("write", keys.path())?;
-    fs::set_permissions(&keys, Permissions::from_mode(0o644)).during("write", keys.path())?;
-    let sources = mirrors.sources_list(Some(keys.path()));
+    let keys_dir = tempfile::TempDir::with_prefix_in("warmfork-keys-", &scratch);
+    let keys_dir = keys_dir.during("write in", &scratch)?;
+    let keys = keys_dir.path().join("debian.gpg");
+    fs::write(&keys, ARCHIVE_KEYS).during("write", &keys)?;
+    for (path, mode) in [(keys_dir.path(), 0o755), (&keys, 0o644)] {
+        fs::set_permissions(path, Permissions::from_mode(mode)).during("share", path)?;
+    }
+    let sources = mirrors.sources_list(Some(&keys));
     let sources_file = work.join("sources.list");
     fs::write(&sources_file, sources).during("write", &sources_file)?;
 
@@ -91,6 +92,8 @@ pub(super) fn install(
             .args(["--verbose", "--variant=apt", "--architectures=amd64", "--format=tar"])
             .arg(format!("--mode={}", mode.name()))
             .arg(format!("--include={packages}"))
+            // Given a file and a folder, mmdebstrap looks at none of the host's keys.
+            .args([&keys, keys_dir.path()].map(|path| format!("--keyring={}", path.display())))
             .args([MERGE_USR, SUITE, "-", "-"])
             .stdin(fs::File::open(&sources_file).during("read", &sources_file)?)
             .env("TMPDIR", &scratch)
@@ -99,7 +102,9 @@ pub(super) fn install(
             keep_mounts_private(&mut command);
         }
         match run(command, work.join(mode.name()), progress) {
-            Err(Failure { error, installing: false }) if mode != Mode::Root => {
+            Err(Failure { error, installing: false })
+                if mode != Mode::Root && error.kind() != ErrorKind::Download =>
+            {
                 progress(&format!("mmdebstrap's {} mode does not work here", mode.name()));
                 attempts += &format!("\nIn {} mode, {error}", mode.name());
             }
@@ -115,36 +120,54 @@ struct Failure {
     installing: bool,
 }
 
-fn run(mut command: Command, root: PathBuf, progress: Progress) -> Result<Tree, Failure> {
-    let program = PathBuf::from(command.get_program());
-    let early = |error| Failure { error, installing: false };
-    command.stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = command.spawn().during("run", &program).map_err(early)?;
-    let mut archive = child.stdout.take().expect("stdout is piped");
-    let stderr = child.stderr.take().expect("stderr is piped");
-    let (tree, log) = thread::scope(|scope| {
-        let log = scope.spawn(|| follow_log(stderr, progress));
-        let tree = Tree::unpack(&mut archive, root);
-        // Drained even after an error, so that mmdebstrap finishes and removes its own files.
-        let _ = io::copy(&mut archive, &mut io::sink());
-        (tree, log.join().unwrap_or_default())
-    });
-    let status = child.wait().during("wait for", &program).map_err(early)?;
-    let installing = log.contains(STEPS[2].0);
-    let result = if status.success() { tree } else { Err(MMDEBSTRAP.failure(status, &log)) };
-    result.map_err(|error| Failure { error, installing })
+fn run(command: Command, root: PathBuf, progress: Progress) -> Result<Tree, Failure> {
+    let log_path = root.with_extension("log");
+    run_logged(command, root, &log_path, progress)
+        .map_err(|error| Failure { error, installing: read_log(&log_path).contains(STEPS[2].0) })
 }
 
-fn follow_log(stderr: impl Read, progress: Progress) -> String {
-    let mut log = String::new();
-    for line in BufReader::new(stderr).split(b'\n').map_while(Result::ok) {
-        let line = String::from_utf8_lossy(&line);
-        if let Some((_, step)) = STEPS.iter().find(|(start, _)| line.starts_with(start)) {
-            progress(step);
+/// The log is a file and not a pipe: when we are killed, a broken pipe would stop mmdebstrap from
+/// removing its temporary tree.
+fn run_logged(
+    mut command: Command,
+    root: PathBuf,
+    log_path: &Path,
+    progress: Progress,
+) -> Result<Tree, Error> {
+    let program = PathBuf::from(command.get_program());
+    let log = fs::File::create(log_path).during("create", log_path)?;
+    let mut child = command.stdout(Stdio::piped()).stderr(log).spawn().during("run", &program)?;
+    let mut archive = child.stdout.take().expect("stdout is piped");
+    let tree = thread::scope(|scope| {
+        let unpacking = scope.spawn(|| {
+            let tree = Tree::unpack(&mut archive, root);
+            // Drained even after an error, so that mmdebstrap finishes and removes its own files.
+            let _ = io::copy(&mut archive, &mut io::sink());
+            tree
+        });
+        let mut steps = STEPS.iter().peekable();
+        while !unpacking.is_finished() {
+            let log = read_log(log_path);
+            while let Some((_, step)) = steps.next_if(|(line, _)| log.contains(line)) {
+                progress(step);
+            }
+            thread::sleep(Duration::from_millis(200));
         }
-        log.extend([&line, "\n"]);
+        unpacking.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    });
+    let status = child.wait().during("wait for", &program)?;
+    if status.success() {
+        return tree;
     }
-    log
+    let log = read_log(log_path);
+    match log.lines().find(|line| line.starts_with("E: Failed to fetch")) {
+        Some(cause) => Err(Error::Archive(cause.to_owned())),
+        None => Err(MMDEBSTRAP.failure(status, &log)),
+    }
+}
+
+fn read_log(path: &Path) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 
 /// Gives the command a mount namespace, so that its mounts end with it however it ends.

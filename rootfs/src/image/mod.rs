@@ -78,10 +78,7 @@ fn build(
     progress("Making the guest image from Debian's packages; later runs reuse it");
     // mmdebstrap fetches the index again, but it reads a name that it does not know as a pattern,
     // and its exit status does not tell a network fault from any other.
-    let index = Index::fetch(&mirrors, work, progress)?;
-    for package in extras {
-        index.dependencies(package)?;
-    }
+    Index::fetch(&mirrors, work, progress)?.check_installable(extras)?;
     let mut tree = bootstrap::install(&package_list(extras), &mirrors, work, progress)?;
     reset_identity(&mut tree)?;
 
