@@ -55,14 +55,13 @@ impl Kernel {
         self.folder.join("lib/modules").join(&self.release)
     }
 
-    pub fn initramfs(&self, job: &[u8]) -> Result<Vec<u8>> {
+    pub fn initramfs(&self) -> Result<Vec<u8>> {
         let busybox = machine::find_program("busybox").context("busybox is not installed")?;
         let mut archive = Initramfs::new();
         archive.directory("dev").char_device("dev/console", 5, 1);
         archive.directory("bin").file("bin/busybox", 0o755, &fs::read(busybox)?);
         archive.file("init", 0o755, include_bytes!("init.sh"));
         archive.directory("lab").file("lab/supervise.sh", 0o644, include_bytes!("supervise.sh"));
-        archive.file("lab/job.sh", 0o600, job);
         // Linux unpacks archives that follow one another into one tree.
         Ok([archive.finish(), fs::read(self.folder.join("modules.cpio"))?].concat())
     }

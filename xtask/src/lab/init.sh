@@ -8,6 +8,12 @@ mount -t devtmpfs dev /dev
 mount -t proc proc /proc
 for module in /modules/*; do insmod "$module"; done
 
+# The lab is saved in this loop, and resumed with other disks and a job. The job's disk starts with
+# its length on a line. Closing the disk drops its cached blocks, so each read is afresh.
+echo "waiting for a job"
+until read -r length </dev/vdd && [ "$length" -gt 0 ]; do usleep 20000; done
+head -c $((${#length} + 1 + length)) /dev/vdd | tail -n +2 >/lab/job.sh
+
 mount -t 9p -o trans=virtio,ro,cache=loose,msize=512000 outer /outer
 mount -t tmpfs -o size=90%,mode=755 changes /changes
 mkdir -m 755 /changes/upper /changes/work

@@ -5,10 +5,11 @@
 //! overlay that is thrown away, runs one command as root, and ends.
 //!
 //! ```text
-//! boot.rs + job.rs -> qemu.rs -> init.sh -> supervise.sh -> job.sh -> COMMAND
+//! kernel -> init.sh waits -> (saved once, resumed by each run) -> supervise.sh -> job -> COMMAND
 //! ```
 
 mod boot;
+mod devices;
 mod guest_files;
 mod job;
 mod lock;
@@ -17,6 +18,7 @@ mod qemu;
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
@@ -166,25 +168,29 @@ impl Lab {
         Ok(to)
     }
 
-    /// Waits for the machine's lock, boots, and gives the command's exit status.
+    /// Waits for the machine's lock, starts the lab, and gives the command's exit status.
     pub fn run<W: AsRef<OsStr>>(mut self, command: &[W]) -> Result<u8> {
         let mut path = OsString::from(format!("{BIN_DIR}:"));
         path.push(env::var_os("PATH").unwrap_or("/usr/bin:/bin".into()));
         path.push(":/usr/sbin:/sbin");
         self.env("PATH", path);
-        // Through env(1), or busybox would run its own applet of the command's name.
-        let words = [OsStr::new("/usr/bin/env")].into_iter().chain(command.iter().map(W::as_ref));
-        let job = self.job.exec(words);
 
         fs::create_dir_all(&self.results).with_context(|| self.results.display().to_string())?;
-        let media = qemu::Media {
+        let machine = qemu::Machine {
+            hardware: &self.hardware,
             kernel: &self.kernel.elf(),
-            initramfs: &self.kernel.initramfs(&job)?,
+            initramfs: &self.kernel.initramfs()?,
             image_disk: &self.guest_files.image_disk,
             results: &self.results,
         };
         let _lock = lock::acquire()?;
-        qemu::run(&self.hardware, &media)
+        let booted = machine.booted()?;
+
+        let now = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
+        self.job.step(["sh", "-c", &format!("date -s @{now} >/dev/null")]);
+        // Through env(1), or busybox would run its own applet of the command's name.
+        let words = [OsStr::new("/usr/bin/env")].into_iter().chain(command.iter().map(W::as_ref));
+        machine.resume(&booted, &self.job.exec(words))
     }
 }
 

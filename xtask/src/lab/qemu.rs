@@ -1,153 +1,148 @@
-//! The emulator: its devices, its output and its end.
+//! Runs the emulator. A lab boots once, and is saved while it waits for a job; each run resumes it.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
-use std::path::Path;
-use std::process::{Child, Stdio};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::Hardware;
+use super::devices::{self, Devices, Unnamed};
+use super::{Hardware, prepared};
 use crate::machine::program;
 use crate::process::Run;
+use crate::say;
 
-const DISK_BYTES: u64 = 32 << 30;
-const CONSOLE_LINES_SHOWN: usize = 40;
-
+const QEMU: &str = "qemu-system-x86_64";
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check \
     cryptomgr.notests";
 
-/// A file with no name, so that nothing is left however xtask ends.
-struct Unnamed(File);
+/// What `init.sh` prints before it mounts anything of this machine's.
+const WAITING: &str = "waiting for a job";
+const SAVE: &str = "migrate_set_parameter max-bandwidth 10G\nmigrate \"exec:cat >state\"\n\
+    info migrate\nquit\n";
 
-impl Unnamed {
-    fn new() -> Result<Self> {
-        // Not /tmp, which may be in memory: the scratch disks grow to gigabytes.
-        let folder = crate::cargo::target_dir();
-        let file = tempfile::tempfile_in(&folder);
-        Ok(Self(file.with_context(|| format!("cannot make a file in {}", folder.display()))?))
-    }
+const BOOT_LIMIT: Duration = Duration::from_secs(600);
+const POLL: Duration = Duration::from_millis(20);
+const CONSOLE_LINES_SHOWN: usize = 40;
 
-    /// How another process opens it.
-    fn path(&self) -> String {
-        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
-    }
-
-    /// Passes on what was written since the last call.
-    fn relay(&mut self, mut to: impl Write) -> io::Result<()> {
-        io::copy(&mut self.0, &mut to)?;
-        to.flush()
-    }
-}
-
-/// A sparse disk, formatted out here, where it costs milliseconds.
-fn scratch_disk(mkfs: &str, options: &[&str]) -> Result<Unnamed> {
-    let disk = Unnamed::new()?;
-    disk.0.set_len(DISK_BYTES)?;
-    program(mkfs)?.arg("-q").args(options).arg(disk.path()).succeed()?;
-    Ok(disk)
-}
-
-struct Emulator(Child);
-
-impl Drop for Emulator {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
-/// What the lab boots from, and what it is shown beside this machine's files.
-pub struct Media<'a> {
+pub struct Machine<'a> {
+    pub hardware: &'a Hardware,
     pub kernel: &'a Path,
     pub initramfs: &'a [u8],
     pub image_disk: &'a Path,
     pub results: &'a Path,
 }
 
-/// Boots the lab, passes on its job's output, and gives the job's exit status.
-pub fn run(hardware: &Hardware, media: &Media) -> Result<u8> {
-    let mut initramfs = Unnamed::new()?;
-    initramfs.0.write_all(media.initramfs)?;
-    let ext4 =
-        scratch_disk("mkfs.ext4", &["-m0", "-E", "lazy_itable_init,lazy_journal_init,nodiscard"])?;
-    let xfs = scratch_disk("mkfs.xfs", &["-K", "-m", "reflink=1"])?;
-    // Files, because a write to one never waits: QEMU drops output that a slow pipe holds up.
-    let (mut stdout, mut stderr) = (Unnamed::new()?, Unnamed::new()?);
-    let (mut status, mut console) = (Unnamed::new()?, Unnamed::new()?);
+impl Machine<'_> {
+    /// The folder of this machine's saved state. Boots it, if that has never been done.
+    pub fn booted(&self) -> Result<PathBuf> {
+        let software = (
+            program(QEMU)?.arg("--version").read()?,
+            self.kernel,
+            KERNEL_ARGUMENTS,
+            self.initramfs,
+        );
+        let hardware = (devices::board(self.hardware), include_str!("devices.rs"), self.image_disk);
+        prepared::folder("booted", (software, hardware), |folder| self.boot_and_save(folder))
+    }
 
-    let mut qemu = program("qemu-system-x86_64")?;
-    // One CPU: with two, the lab's kernel panics under load.
-    qemu.args(["-machine", "q35,sata=off,smbus=off,smm=off", "-accel", "tcg", "-smp", "1"]);
-    qemu.args(["-cpu", &cpu_argument(&hardware.cpu), "-m", &hardware.memory.to_string()]);
-    qemu.args(["-nodefaults", "-display", "none", "-nic", "none", "-no-reboot"]);
-    if hardware.virtual_clock {
-        qemu.args(["-icount", "shift=0,sleep=off", "-rtc", "clock=vm"]);
-    }
-    qemu.arg("-kernel").arg(media.kernel);
-    qemu.args(["-initrd", &initramfs.path(), "-append", KERNEL_ARGUMENTS]);
-    qemu.args(["-serial", &format!("file:{}", console.path())]);
-    // Without ioeventfd a write has reached its file when it returns, so the status comes last.
-    qemu.args(["-device", "virtio-serial-pci,max_ports=4,ioeventfd=off"]);
-    for (name, file) in [("stdout", &stdout), ("stderr", &stderr), ("status", &status)] {
-        qemu.args(["-chardev", &format!("file,id={name},path={}", file.path())]);
-        qemu.args(["-device", &format!("virtserialport,chardev={name},name={name}")]);
-    }
-    for disk in [&ext4, &xfs] {
-        qemu.args([
-            "-drive",
-            &format!("if=virtio,format=raw,cache=unsafe,discard=unmap,file={}", disk.path()),
-        ]);
-    }
-    let image_disk = option_value(media.image_disk)?;
-    qemu.args(["-drive", &format!("if=virtio,format=raw,readonly=on,file={image_disk}")]);
-    for share in [
-        "mount_tag=outer,path=/,readonly=on,multidevs=remap".to_owned(),
-        format!("mount_tag=results,path={}", option_value(media.results)?),
-    ] {
-        qemu.args(["-virtfs", &format!("local,security_model=none,{share}")]);
-    }
-    qemu.stdin(Stdio::null()).stdout(io::stderr()).die_with_us();
-    let mut emulator = Emulator(qemu.spawn().context("cannot start QEMU")?);
-
-    let mut reported = String::new();
-    loop {
-        // In this order, no output that came before the end is missed.
-        let ended = emulator.0.try_wait()?;
-        status.0.read_to_string(&mut reported)?;
-        stdout.relay(io::stdout()).context("cannot pass on the lab's output")?;
-        stderr.relay(io::stderr()).context("cannot pass on the lab's output")?;
-        if let Some(code) = reported.strip_suffix('\n') {
-            return code.parse().with_context(|| format!("the lab reported the status {code:?}"));
+    /// Passes on the job's output, and gives its exit status.
+    pub fn resume(&self, booted: &Path, job: &[u8]) -> Result<u8> {
+        let mut emulator = self.start(booted, job, |qemu| {
+            qemu.args(["-incoming", "exec:cat state"]).stdin(Stdio::null()).stdout(io::stderr())
+        })?;
+        let mut status = Vec::new();
+        loop {
+            // In this order, no output that came before the end is missed.
+            let running = emulator.check_running();
+            let devices = &mut emulator.devices;
+            devices.status.relay(&mut status)?;
+            devices.stdout.relay(io::stdout()).context("cannot pass on the lab's output")?;
+            devices.stderr.relay(io::stderr()).context("cannot pass on the lab's output")?;
+            if let Some(code) = String::from_utf8_lossy(&status).strip_suffix('\n') {
+                return code.parse().with_context(|| format!("the lab gave the status {code:?}"));
+            }
+            running?;
+            sleep(POLL);
         }
-        if let Some(how) = ended {
+    }
+
+    fn boot_and_save(&self, folder: &Path) -> Result<()> {
+        say!("booting this kind of lab for the first time; later runs resume it");
+        let mut monitor_output = Unnamed::holding(&[])?;
+        let to_monitor_output = std::fs::File::create(monitor_output.path())?;
+        let mut emulator = self.start(folder, &[], |qemu| {
+            qemu.args(["-monitor", "stdio"]).stdin(Stdio::piped()).stdout(to_monitor_output)
+        })?;
+        let deadline = Instant::now() + BOOT_LIMIT;
+        while !emulator.console_tail()?.contains(WAITING) {
+            emulator.check_running()?;
+            ensure!(
+                Instant::now() < deadline,
+                "the lab did not boot:\n{}",
+                emulator.console_tail()?
+            );
+            sleep(POLL);
+        }
+        // Kept open: QEMU may drop its monitor at the end of input, before it has saved.
+        let mut monitor = emulator.process.stdin.take().context("QEMU has no monitor")?;
+        monitor.write_all(SAVE.as_bytes())?;
+        emulator.process.wait()?;
+        let mut said = Vec::new();
+        monitor_output.relay(&mut said)?;
+        let said = String::from_utf8_lossy(&said);
+        ensure!(said.contains("completed"), "QEMU did not save the booted lab:\n{said}");
+        Ok(())
+    }
+
+    fn start(
+        &self,
+        folder: &Path,
+        job: &[u8],
+        adjust: impl FnOnce(&mut Command) -> &mut Command,
+    ) -> Result<Emulator> {
+        let (devices, initramfs) = (Devices::new(job)?, Unnamed::holding(self.initramfs)?);
+        let mut qemu = program(QEMU)?;
+        qemu.args(devices::board(self.hardware)).arg("-kernel").arg(self.kernel);
+        qemu.args(["-initrd", &initramfs.path(), "-append", KERNEL_ARGUMENTS]);
+        devices.attach(&mut qemu, self.image_disk, self.results)?;
+        let process = adjust(&mut qemu).current_dir(folder).die_with_us().spawn();
+        let process = process.context("cannot start QEMU")?;
+        Ok(Emulator { process, devices, console: Vec::new(), _initramfs: initramfs })
+    }
+}
+
+struct Emulator {
+    process: Child,
+    devices: Devices,
+    console: Vec<u8>,
+    _initramfs: Unnamed,
+}
+
+impl Emulator {
+    fn check_running(&mut self) -> Result<()> {
+        if let Some(how) = self.process.try_wait()? {
             bail!(
                 "the lab stopped early (QEMU: {how}); its console ends:\n{}",
-                tail(&mut console)?
+                self.console_tail()?
             );
         }
-        sleep(Duration::from_millis(20));
+        Ok(())
+    }
+
+    fn console_tail(&mut self) -> Result<String> {
+        self.devices.console.relay(&mut self.console)?;
+        let text = String::from_utf8_lossy(&self.console);
+        let lines: Vec<_> = text.lines().collect();
+        Ok(lines[lines.len().saturating_sub(CONSOLE_LINES_SHOWN)..].join("\n"))
     }
 }
 
-fn option_value(path: &Path) -> Result<String> {
-    let text = path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?;
-    Ok(text.replace(',', ",,"))
-}
-
-/// `check=off` silences a warning for each feature of the model that QEMU does not emulate.
-/// `rep movsb` is emulated a byte at a time, so it is not advertised as fast.
-fn cpu_argument(model: &str) -> String {
-    format!("{model},svm=on,npt=on,erms=off,fsrm=off,check=off")
-}
-
-fn tail(console: &mut Unnamed) -> Result<String> {
-    let mut bytes = Vec::new();
-    console.relay(&mut bytes)?;
-    let text = String::from_utf8_lossy(&bytes);
-    let lines: Vec<_> = text.lines().collect();
-    Ok(lines[lines.len().saturating_sub(CONSOLE_LINES_SHOWN)..].join("\n"))
+impl Drop for Emulator {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
 }
