@@ -1,1 +1,70 @@
+//! Warm a runtime once, then fork it into many KVM microVMs that share its memory copy-on-write.
+//!
+//! A [`Controller`] builds snapshots and forks them into [`Sandbox`]es. The `warmfork` command and
+//! its REST API are thin layers over it.
+//!
+//! ```no_run
+//! use warmfork::{Build, Config, Controller, Eval, Fork};
+//!
+//! # async fn example() -> Result<(), warmfork::Error> {
+//! let controller = Controller::start(Config::from_env()?).await?;
+//! controller.build(Build::new("python")).await?;
+//! for sandbox in controller.fork(Fork::new("python").count(4)).await? {
+//!     let execution = sandbox.eval(Eval::cell("numpy.random.random()")).await?;
+//!     println!("{}: {:?}", sandbox.id(), execution.value);
+//! }
+//! controller.shut_down().await;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! To run one snippet in a child of its own, use a [`ForkableSandbox`].
 
+#![warn(missing_docs)]
+
+mod build;
+mod config;
+mod controller;
+mod doctor;
+mod error;
+mod execution;
+mod fork;
+mod microvm;
+mod rung;
+mod sandbox;
+mod setup;
+mod snapshots;
+
+pub use build::Build;
+pub use config::{Config, Engine, Isolation};
+pub use controller::Controller;
+pub use doctor::{Check, CheckStatus, doctor};
+pub use error::{Error, ErrorCode};
+pub use execution::{Eval, Exception, Exec, Execution, Limits, Outcome, Stream};
+pub use fork::Fork;
+pub use rung::{
+    Capabilities, Env, ForkableSandbox, MicroVm, ParentHandle, ParentRegistry, RunError,
+    SnippetResult, WarmSpec,
+};
+pub use sandbox::{GuestStatus, Sandbox, SandboxInfo, SandboxState};
+pub use setup::FirecrackerRelease;
+pub use snapshots::{SnapshotDetail, SnapshotFile, SnapshotInfo, Snapshots};
+
+/// Runs blocking work off the async threads.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    joined(tokio::task::spawn_blocking(work)).await
+}
+
+/// A task's result. A panic is passed on, and a task that the runtime's end cancelled never ends.
+async fn joined<T>(task: tokio::task::JoinHandle<T>) -> T {
+    match task.await.map_err(tokio::task::JoinError::try_into_panic) {
+        Ok(value) => value,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        Err(Err(_)) => std::future::pending().await,
+    }
+}
+
+/// Locks plain data, which a panic elsewhere cannot leave half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

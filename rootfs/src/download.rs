@@ -62,7 +62,12 @@ pub fn download(url: &str, sha256_hex: &str, to: &Path, progress: Progress) -> R
 
 fn agent() -> ureq::Agent {
     ureq::Agent::config_builder()
-        .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+        .tls_config(
+            TlsConfig::builder()
+                .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into())
+                .root_certs(RootCerts::PlatformVerifier)
+                .build(),
+        )
         .timeout_connect(Some(Duration::from_secs(30)))
         .timeout_recv_response(Some(Duration::from_secs(600)))
         .timeout_recv_body(Some(Duration::from_secs(1800)))

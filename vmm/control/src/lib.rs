@@ -2,5 +2,6 @@
 
 pub mod builtin;
 mod channel;
+pub mod launcher;
 
 pub use channel::{Channel, MAX_DESCRIPTORS};

@@ -1,1 +1,13 @@
+//! One jailed microVM, on Firecracker or on the built-in engine.
 
+mod builtin;
+mod engine;
+mod error;
+pub mod firecracker;
+pub mod jail;
+pub mod kvm;
+
+pub use builtin::Builtin;
+pub use engine::{Boot, Capture, Disk, Engine, Restore, Vm};
+pub use error::Error;
+pub use firecracker::Firecracker;

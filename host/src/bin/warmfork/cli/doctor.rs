@@ -1,0 +1,64 @@
+//! `warmfork doctor`, and `warmfork setup`, which applies one of its fixes.
+
+use anyhow::Result;
+use serde_json::json;
+use warmfork::{Check, CheckStatus, Config, FirecrackerRelease};
+
+use crate::text;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Arguments {
+    /// Fails only if no sandbox can run.
+    pub async fn run(self, config: Config) -> Result<u8> {
+        let checks = warmfork::doctor(&config).await;
+        let worst = checks.iter().map(|check| check.status).max().unwrap_or(CheckStatus::Ok);
+        if self.json {
+            let describe = |Check { name, status, detail, remediation, .. }| json!({"name": name, "status": word(status), "detail": detail, "remediation": remediation});
+            let checks: Vec<_> = checks.into_iter().map(describe).collect();
+            text::json(&json!({"status": word(worst), "checks": checks}))?;
+        } else {
+            for Check { name, status, detail, remediation, .. } in checks {
+                text::line(format_args!("{:6}{name:15}{detail}", word(status)));
+                remediation.inspect(|fix| text::line(format_args!("{:21}Fix: {fix}", "")));
+            }
+        }
+        Ok((worst == CheckStatus::Error).into())
+    }
+}
+
+fn word(status: CheckStatus) -> &'static str {
+    match status {
+        CheckStatus::Ok => "ok",
+        CheckStatus::Warn => "warn",
+        CheckStatus::Error => "error",
+    }
+}
+
+#[derive(clap::Subcommand)]
+pub enum Setup {
+    /// Download the pinned Firecracker release into the data folder
+    Firecracker {
+        /// Where to get the release archive, for a mirror
+        #[arg(long, env = "WARMFORK_FIRECRACKER_URL", default_value_t = FirecrackerRelease::default().url)]
+        url: String,
+        /// The SHA-256 that the archive must have
+        #[arg(long, value_name = "HEX", default_value_t = FirecrackerRelease::default().sha256)]
+        sha256: String,
+    },
+}
+
+impl Setup {
+    pub async fn run(self, config: Config) -> Result<u8> {
+        let Self::Firecracker { url, sha256 } = self;
+        let mut release = FirecrackerRelease::default();
+        (release.url, release.sha256) = (url, sha256);
+        text::line(release.install(&config, |step| text::note(step)).await?.display());
+        Ok(0)
+    }
+}

@@ -1,0 +1,122 @@
+//! `warmfork ls`, `snapshots` and `rmi`.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::Result;
+use ureq::http::Method;
+use warmfork::{Config, Snapshots};
+
+use super::client::Daemon;
+use super::remote::deletion_status;
+use crate::rest::wire::{Sandbox, Snapshot};
+use crate::text;
+
+#[derive(clap::Args)]
+pub struct Ls {
+    /// Print an array, as the REST API does
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    daemon: Daemon,
+}
+
+impl Ls {
+    pub fn run(self) -> Result<u8> {
+        let sandboxes: Vec<Sandbox> = self.daemon.call(Method::GET, &["sandboxes"], None)?;
+        if self.json {
+            return text::json(&sandboxes).map(|()| 0);
+        }
+        let row = |sandbox: Sandbox| {
+            let status = with_reason(sandbox.status, sandbox.reason);
+            [
+                sandbox.id,
+                sandbox.snapshot_tag,
+                sandbox.engine,
+                sandbox.pid.to_string(),
+                time(sandbox.created_at_unix),
+                status,
+            ]
+        };
+        text::table(
+            ["ID", "SNAPSHOT", "ENGINE", "PID", "CREATED", "STATUS"],
+            sandboxes.into_iter().map(row),
+        );
+        Ok(0)
+    }
+}
+
+/// Reads the data folder, or asks the daemon if one is named.
+#[derive(clap::Args)]
+pub struct ListSnapshots {
+    /// Print an array, as the REST API does
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    daemon: Daemon,
+}
+
+impl ListSnapshots {
+    pub async fn run(self, config: Config) -> Result<u8> {
+        let snapshots: Vec<Snapshot> = match self.daemon.is_named() {
+            true => self.daemon.call(Method::GET, &["snapshots"], None)?,
+            false => {
+                Snapshots::open(&config).await?.list().await?.into_iter().map(Into::into).collect()
+            }
+        };
+        if self.json {
+            return text::json(&snapshots).map(|()| 0);
+        }
+        let row = |snapshot: Snapshot| {
+            let (memory, vcpus) =
+                (format!("{} MiB", snapshot.memory_mib), snapshot.vcpus.to_string());
+            let status = with_reason(snapshot.status, snapshot.warning);
+            [
+                snapshot.tag,
+                snapshot.engine.unwrap_or_default(),
+                memory,
+                vcpus,
+                time(snapshot.created_at_unix),
+                status,
+            ]
+        };
+        text::table(
+            ["TAG", "ENGINE", "MEMORY", "VCPUS", "CREATED", "STATUS"],
+            snapshots.into_iter().map(row),
+        );
+        Ok(0)
+    }
+}
+
+/// Acts on the data folder, or through the daemon if one is named.
+#[derive(clap::Args)]
+pub struct Rmi {
+    /// The snapshots. Their sandboxes run on
+    #[arg(required = true)]
+    tags: Vec<String>,
+    #[command(flatten)]
+    daemon: Daemon,
+}
+
+impl Rmi {
+    pub async fn run(self, config: Config) -> Result<u8> {
+        let local =
+            if self.daemon.is_named() { None } else { Some(Snapshots::open(&config).await?) };
+        let mut status = 0;
+        for tag in &self.tags {
+            let result = match &local {
+                Some(snapshots) => snapshots.delete(tag).await.map_err(Into::into),
+                None => self.daemon.call(Method::DELETE, &["snapshots", tag], None),
+            };
+            status |= deletion_status(tag, result);
+        }
+        Ok(status)
+    }
+}
+
+fn time(unix_seconds: u64) -> String {
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(unix_seconds)).to_string()
+}
+
+fn with_reason(status: String, reason: Option<String>) -> String {
+    reason.map(|reason| format!("{status}: {}", reason.replace('\n', " "))).unwrap_or(status)
+}

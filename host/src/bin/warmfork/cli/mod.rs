@@ -1,0 +1,126 @@
+//! The command line: its flags, and which command does what.
+
+mod build;
+mod client;
+mod doctor;
+mod listings;
+mod remote;
+mod report;
+mod run;
+mod serve;
+mod signals;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use warmfork::{Config, Engine, Isolation};
+
+/// When a command that passes on the code's exit status fails itself.
+const EXIT_NOT_RUN: u8 = 125;
+
+#[derive(Parser)]
+#[command(name = "warmfork", version, about)]
+pub struct Arguments {
+    #[command(flatten)]
+    settings: Settings,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Options for every command")]
+struct Settings {
+    /// Where snapshots are kept [default: ~/.local/share/warmfork]
+    #[arg(
+        long,
+        alias = "snapshot-root",
+        global = true,
+        env = "WARMFORK_DATA_DIR",
+        value_name = "DIR"
+    )]
+    data_dir: Option<PathBuf>,
+    /// The engine for new snapshots: auto, firecracker or builtin
+    #[arg(long, global = true, env = "WARMFORK_ENGINE", default_value = "auto", value_parser = parse_engine)]
+    engine: EngineChoice,
+    /// The weakest isolation allowed: microvm, container or process [default: microvm where the
+    /// CPU can virtualise]
+    #[arg(long, global = true, env = "WARMFORK_MIN_ISOLATION", value_name = "CLASS")]
+    min_isolation: Option<Isolation>,
+    /// forkd's state file. Its folder is the data folder, unless one is named
+    #[arg(long, global = true, env = "FORKD_STATE", hide = true)]
+    state: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+struct EngineChoice(Option<Engine>);
+
+fn parse_engine(text: &str) -> Result<EngineChoice, String> {
+    let engine = (text != "auto").then(|| text.parse()).transpose();
+    engine.map(EngineChoice).map_err(|error| format!("{error}, or auto"))
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Fork sandboxes, run code in each, print the results and clean up
+    Run(run::Arguments),
+    /// Boot a guest, warm it and store its snapshot
+    Build(build::Arguments),
+    /// Serve the REST API
+    Serve(serve::Arguments),
+    /// Say what works on this host, why the rest does not, and the fix
+    Doctor(doctor::Arguments),
+    /// List a daemon's sandboxes
+    Ls(listings::Ls),
+    /// Run a command in a daemon's sandbox
+    Exec(remote::Exec),
+    /// Run Python in a daemon's sandbox
+    Eval(remote::Eval),
+    /// Delete sandboxes of a daemon
+    Kill(remote::Kill),
+    /// List snapshots
+    Snapshots(listings::ListSnapshots),
+    /// Delete snapshots
+    Rmi(listings::Rmi),
+    /// Install something that warmfork can use
+    #[command(subcommand)]
+    Setup(doctor::Setup),
+}
+
+impl Arguments {
+    pub fn failure_status(&self) -> u8 {
+        match self.command {
+            Command::Run(_) | Command::Exec(_) | Command::Eval(_) => EXIT_NOT_RUN,
+            _ => 1,
+        }
+    }
+
+    /// Returns the exit status.
+    pub async fn run(self) -> Result<u8> {
+        let config = || self.settings.config();
+        match self.command {
+            Command::Run(command) => command.run(config()?).await,
+            Command::Build(command) => command.run(config()?).await,
+            Command::Serve(command) => command.run(config()?).await,
+            Command::Doctor(command) => command.run(config()?).await,
+            Command::Ls(command) => command.run(),
+            Command::Exec(command) => command.run(),
+            Command::Eval(command) => command.run(),
+            Command::Kill(command) => command.run(),
+            Command::Snapshots(command) => command.run(config()?).await,
+            Command::Rmi(command) => command.run(config()?).await,
+            Command::Setup(command) => command.run(config()?).await,
+        }
+    }
+}
+
+impl Settings {
+    fn config(&self) -> Result<Config> {
+        let beside_state =
+            self.state.as_deref().and_then(Path::parent).map(|folder| Path::new(".").join(folder));
+        let mut config =
+            self.data_dir.clone().or(beside_state).map_or_else(Config::from_env, Config::new)?;
+        (config.engine, config.min_isolation) = (self.engine.0, self.min_isolation);
+        Ok(config)
+    }
+}

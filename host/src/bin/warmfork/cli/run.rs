@@ -1,0 +1,171 @@
+//! `warmfork run`.
+
+use std::io::{self, IsTerminal, Read};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesOrdered;
+use serde_json::json;
+use warmfork::{Config, Eval, Exec, Execution, Fork, Limits, Sandbox, Stream};
+
+use super::signals::with_controller;
+use super::{EXIT_NOT_RUN, report};
+use crate::rest::wire::{ErrorBody, EvalReply, ExecReply};
+use crate::text;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("what").required(true))]
+pub struct Arguments {
+    /// The snapshot to fork [default: Python with numpy, built on first use]
+    #[arg(long, env = "WARMFORK_TAG")]
+    tag: Option<String>,
+    /// How many sandboxes to fork, from 1 to 1,000. Their results are printed in order
+    #[arg(short, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    n: u16,
+    /// Python code. The value of a last expression is printed, unless it is None
+    #[arg(short, group = "what", value_name = "CODE", allow_hyphen_values = true)]
+    code: Option<String>,
+    /// A Python file, or - for standard input
+    #[arg(group = "what")]
+    file: Option<PathBuf>,
+    /// A program in the sandbox, and its arguments
+    #[arg(group = "what", last = true)]
+    argv: Vec<String>,
+    /// Stop the code after this long [default: never]
+    #[arg(long, alias = "timeout-secs", value_name = "SECONDS")]
+    timeout: Option<u64>,
+    /// The most memory that each sandbox may take from the host
+    #[arg(long, value_name = "MIB")]
+    memory_limit_mib: Option<u64>,
+    /// The most output to keep of each stream of each sandbox
+    #[arg(long, value_name = "BYTES", default_value_t = 16 << 20)]
+    max_output_bytes: usize,
+    /// Leave Python's and numpy's global generators as the snapshot had them
+    #[arg(long)]
+    keep_seeds: bool,
+    /// Print an array with each sandbox's result
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone)]
+enum Job {
+    Exec(Exec),
+    Eval(Eval),
+}
+
+impl Arguments {
+    pub async fn run(self, config: Config) -> Result<u8> {
+        let job = self.job()?;
+        with_controller(config, async |controller| {
+            let tag = match &self.tag {
+                Some(tag) => tag.clone(),
+                None => controller.default_snapshot(|step| text::note(step)).await?,
+            };
+            let fork = Fork::new(tag).count(self.n.into()).keep_seeds(self.keep_seeds);
+            let fork = self.memory_limit_mib.into_iter().fold(fork, Fork::memory_limit_mib);
+            self.run_in(controller.fork(fork).await?, job).await
+        })
+        .await
+    }
+
+    /// One sandbox's output is shown as it comes. That of several would interleave.
+    fn streams(&self) -> bool {
+        self.n == 1 && !self.json
+    }
+
+    fn job(&self) -> Result<Job> {
+        let timeout = self.timeout.map_or(Duration::MAX, Duration::from_secs);
+        let limits = Limits::default().timeout(timeout).output_bytes(self.max_output_bytes);
+        let streams = self.streams();
+        let show = move |stream: Stream, bytes: &[u8]| {
+            if streams {
+                report::write(stream, bytes, "");
+            }
+        };
+        let eval = match (&self.code, &self.file) {
+            (Some(code), _) => Eval::cell(code),
+            (None, Some(path)) if path.as_os_str() == "-" => {
+                let mut bytes = Vec::new();
+                io::stdin().read_to_end(&mut bytes).context("cannot read standard input")?;
+                Eval::script(
+                    "<stdin>",
+                    text::decode(bytes).context("standard input is not UTF-8 text")?,
+                )
+            }
+            (None, Some(path)) => {
+                Eval::script(path.to_string_lossy(), text::read_file(path, "the script")?)
+            }
+            (None, None) => {
+                return Ok(Job::Exec(Exec::new(&self.argv).limits(limits).on_output(show)));
+            }
+        };
+        Ok(Job::Eval(eval.limits(limits).on_output(show)))
+    }
+
+    /// Returns the status of the first sandbox that failed.
+    async fn run_in(&self, sandboxes: Vec<Sandbox>, job: Job) -> Result<u8> {
+        let mut results: FuturesOrdered<_> =
+            sandboxes.iter().map(|sandbox| job.clone().run(sandbox)).collect();
+        let (mut first_failure, mut replies) = (0, Vec::new());
+        for (index, sandbox) in sandboxes.iter().enumerate() {
+            let result = results.next().await.context("a sandbox gave no result")?;
+            let label = if self.n > 1 { format!("[{index}] ") } else { String::new() };
+            let (status, mut reply) = match result {
+                Ok(execution) => self.show(&job, execution, &label),
+                Err(error) => {
+                    text::note(format_args!("{label}{error}"));
+                    (EXIT_NOT_RUN, json!(ErrorBody::from(&error)))
+                }
+            };
+            if self.json {
+                reply["id"] = sandbox.id().into();
+                replies.push(reply);
+            }
+            first_failure = if first_failure == 0 { status } else { first_failure };
+        }
+        if self.json {
+            text::json(&replies)?;
+        }
+        Ok(first_failure)
+    }
+
+    fn show(&self, job: &Job, execution: Execution, label: &str) -> (u8, serde_json::Value) {
+        // Scripts get exactly what the code printed. People are told whose line it is.
+        let stdout_label = if io::stdout().is_terminal() { label } else { "" };
+        if !self.streams() && !self.json {
+            report::write(Stream::Stdout, &execution.stdout, stdout_label);
+            report::write(Stream::Stderr, &execution.stderr, label);
+        }
+        match job {
+            Job::Exec(_) => {
+                let reply = ExecReply::from(execution);
+                (
+                    report::exec_ending(&reply, label),
+                    if self.json { json!(reply) } else { json!(null) },
+                )
+            }
+            Job::Eval(_) => {
+                let reply = EvalReply::from(execution);
+                if !self.json {
+                    report::value(&reply, stdout_label);
+                }
+                (
+                    report::eval_ending(&reply, label),
+                    if self.json { json!(reply) } else { json!(null) },
+                )
+            }
+        }
+    }
+}
+
+impl Job {
+    async fn run(self, sandbox: &Sandbox) -> Result<Execution, warmfork::Error> {
+        match self {
+            Self::Exec(exec) => sandbox.exec(exec).await,
+            Self::Eval(eval) => sandbox.eval(eval).await,
+        }
+    }
+}

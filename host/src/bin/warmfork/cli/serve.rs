@@ -1,0 +1,120 @@
+//! `warmfork serve`.
+
+use std::net::{SocketAddr, TcpListener};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use axum_server::accept::NoDelayAcceptor;
+use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use warmfork::{Config, Controller};
+
+use super::signals::Signals;
+use crate::rest::{self, AuditLog, Token};
+use crate::text;
+
+const DRAIN_TIME: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The address to listen on. Any but loopback needs a token file
+    #[arg(long, env = "WARMFORK_BIND", default_value = "127.0.0.1:8889", value_name = "ADDRESS")]
+    bind: SocketAddr,
+    /// A file that holds the bearer token, of at least 16 bytes
+    #[arg(long, env = "WARMFORK_TOKEN_FILE", value_name = "PATH")]
+    token_file: Option<PathBuf>,
+    /// A PEM certificate chain, to serve HTTPS in place of HTTP
+    #[arg(long, env = "WARMFORK_TLS_CERT", value_name = "PATH", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its PEM private key
+    #[arg(long, env = "WARMFORK_TLS_KEY", value_name = "PATH", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Gets one JSON line for each request [default: audit.log in the data folder]
+    #[arg(long, env = "WARMFORK_AUDIT_LOG", value_name = "PATH")]
+    audit_log: Option<PathBuf>,
+    /// The most branches at a time
+    #[arg(long, env = "WARMFORK_BRANCH_CONCURRENCY", default_value = "4", value_name = "N")]
+    branch_concurrency: NonZeroUsize,
+    /// forkd's, which warmfork has no need of
+    #[arg(long, hide = true)]
+    prewarm_scratch_dir: Option<PathBuf>,
+}
+
+impl Arguments {
+    pub async fn run(self, config: Config) -> Result<u8> {
+        let token = self.token_file.as_deref().map(Token::read).transpose()?;
+        ensure!(
+            token.is_some() || self.bind.ip().to_canonical().is_loopback(),
+            "refusing to serve {} with no token: give --token-file, or bind to loopback",
+            self.bind
+        );
+        let tls =
+            self.tls_cert.as_deref().zip(self.tls_key.as_deref()).map(read_tls).transpose()?;
+        let listener = TcpListener::bind(self.bind)
+            .with_context(|| format!("cannot listen on {}", self.bind))?;
+        listener.set_nonblocking(true)?;
+        let audit_path = self.audit_log.unwrap_or_else(|| config.data_dir.join("audit.log"));
+
+        let signals = Signals::catch()?;
+        let controller = Controller::start(config).await?;
+        if let Err(reason) = controller.check_microvm() {
+            let floor = controller.floor();
+            tracing::warn!("the isolation floor is {floor}, and no sandbox can run: {reason}");
+        }
+        let serve = async {
+            let audit = AuditLog::open(&audit_path)?;
+            let routes =
+                rest::router(controller.clone(), token, audit, self.branch_concurrency.get());
+            serve(listener, tls, routes, signals).await
+        };
+        let served = serve.await;
+        controller.shut_down().await;
+        served.map(|()| 0)
+    }
+}
+
+async fn serve(
+    listener: TcpListener,
+    tls: Option<RustlsConfig>,
+    routes: axum::Router,
+    mut signals: Signals,
+) -> Result<()> {
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
+    let handle = axum_server::Handle::new();
+    let server = axum_server::from_tcp(listener)?.handle(handle.clone());
+    tokio::spawn(async move {
+        signals.next().await;
+        tracing::info!("finishing the requests in flight; signal again to stop at once");
+        handle.graceful_shutdown(Some(DRAIN_TIME));
+        signals.next().await;
+        handle.shutdown();
+    });
+    let (routes, plain) = (routes.into_make_service(), NoDelayAcceptor::new());
+    Ok(match tls {
+        Some(tls) => server.acceptor(RustlsAcceptor::new(tls).acceptor(plain)).serve(routes).await,
+        None => server.acceptor(plain).serve(routes).await,
+    }?)
+}
+
+fn read_tls((chain_path, key_path): (&Path, &Path)) -> Result<RustlsConfig> {
+    let (chain, key) =
+        (text::read_file(chain_path, "the certificate")?, text::read_file(key_path, "the key")?);
+    let chain =
+        CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<Vec<_>, _>>().ok();
+    let chain = chain.filter(|chain| !chain.is_empty());
+    let chain =
+        chain.with_context(|| format!("{} holds no PEM certificate", chain_path.display()))?;
+    let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).ok();
+    let key = key
+        .with_context(|| format!("{} holds no unencrypted PEM private key", key_path.display()))?;
+    let config = rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key);
+    let config = config.with_context(|| {
+        format!("cannot use {} with {}", key_path.display(), chain_path.display())
+    })?;
+    Ok(RustlsConfig::from_config(Arc::new(config)))
+}

@@ -1,0 +1,56 @@
+//! The `warmfork` command.
+
+mod cli;
+mod rest;
+mod text;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
+
+/// forkd's variables, each with the one of ours that it stands for.
+const FORKD_VARIABLES: [(&str, &str); 10] = [
+    ("FORKD_AUDIT_LOG", "WARMFORK_AUDIT_LOG"),
+    ("FORKD_BIND", "WARMFORK_BIND"),
+    ("FORKD_BRANCH_CONCURRENCY", "WARMFORK_BRANCH_CONCURRENCY"),
+    ("FORKD_SNAPSHOT_ROOT", "WARMFORK_DATA_DIR"),
+    ("FORKD_TLS_CERT", "WARMFORK_TLS_CERT"),
+    ("FORKD_TLS_KEY", "WARMFORK_TLS_KEY"),
+    ("FORKD_TOKEN", "WARMFORK_TOKEN"),
+    ("FORKD_TOKEN_FILE", "WARMFORK_TOKEN_FILE"),
+    ("FORKD_URL", "WARMFORK_URL"),
+    ("FORKD_SNAPSHOT_TAG", "WARMFORK_TAG"),
+];
+
+fn main() -> ExitCode {
+    for (forkd, ours) in FORKD_VARIABLES {
+        if let (Some(value), None) = (std::env::var_os(forkd), std::env::var_os(ours)) {
+            // SAFETY: no other thread exists yet.
+            unsafe { std::env::set_var(ours, value) };
+        }
+    }
+    let arguments = cli::Arguments::parse();
+    start_logging();
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let failure = arguments.failure_status();
+    let status = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let status = runtime.block_on(arguments.run());
+        // After a Ctrl-C, work that blocks is not waited for.
+        runtime.shutdown_background();
+        status
+    });
+    ExitCode::from(status.unwrap_or_else(|error: anyhow::Error| {
+        text::note(format_args!("{error:#}"));
+        failure
+    }))
+}
+
+fn start_logging() {
+    let wanted = std::env::var("RUST_LOG").ok().and_then(|filter| filter.parse().ok());
+    let filter: Targets = wanted.unwrap_or_else(|| Targets::new().with_default(LevelFilter::INFO));
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    tracing_subscriber::registry().with(lines).with(filter).init();
+}

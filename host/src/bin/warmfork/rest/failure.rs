@@ -1,0 +1,102 @@
+//! Every error is `{"error": text, "code": stable_name}`, those of the framework included.
+
+use axum::Json;
+use axum::extract::rejection::{JsonRejection, PathRejection, QueryRejection};
+use axum::http::{Method, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use warmfork::ErrorCode;
+
+use super::wire::ErrorBody;
+
+pub struct Failure(StatusCode, ErrorBody);
+
+pub type Reply<T> = Result<T, Failure>;
+/// Extractors whose refusals a handler passes on with `?`.
+pub type Body<T> = Result<Json<T>, JsonRejection>;
+pub type Name = Result<axum::extract::Path<String>, PathRejection>;
+pub type Query<T> = Result<axum::extract::Query<T>, QueryRejection>;
+
+impl Failure {
+    pub fn new(status: StatusCode, code: &str, text: impl Into<String>) -> Self {
+        Self(status, ErrorBody { error: text.into(), code: code.into() })
+    }
+
+    pub fn invalid(text: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, ErrorCode::InvalidArgument.as_str(), text)
+    }
+
+    pub fn with_status(self, status: StatusCode) -> Self {
+        Self(status, self.1)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        if self.0.is_server_error() {
+            tracing::error!("{}", self.1.error);
+        }
+        (self.0, Json(self.1)).into_response()
+    }
+}
+
+impl From<warmfork::Error> for Failure {
+    fn from(error: warmfork::Error) -> Self {
+        let status = match error.code() {
+            ErrorCode::InvalidArgument => StatusCode::BAD_REQUEST,
+            ErrorCode::SnapshotNotFound | ErrorCode::SandboxNotFound => StatusCode::NOT_FOUND,
+            ErrorCode::SnapshotExists
+            | ErrorCode::SnapshotDamaged
+            | ErrorCode::SnapshotIncompatible
+            | ErrorCode::SandboxStopped
+            | ErrorCode::RenewalFailed => StatusCode::CONFLICT,
+            ErrorCode::BuildFailed => StatusCode::UNPROCESSABLE_ENTITY,
+            ErrorCode::TooManyCalls => StatusCode::TOO_MANY_REQUESTS,
+            ErrorCode::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            ErrorCode::GuestUnresponsive => StatusCode::GATEWAY_TIMEOUT,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self(status, ErrorBody::from(&error))
+    }
+}
+
+impl From<JsonRejection> for Failure {
+    fn from(rejection: JsonRejection) -> Self {
+        let (status, text) = (rejection.status(), rejection.body_text());
+        match status {
+            StatusCode::UNPROCESSABLE_ENTITY => Self::new(status, "invalid_field", text),
+            StatusCode::UNSUPPORTED_MEDIA_TYPE => Self::new(status, "unsupported_media_type", text),
+            StatusCode::PAYLOAD_TOO_LARGE => {
+                Self::new(status, "body_too_large", "the body is over 2 MiB")
+            }
+            _ => Self::new(status, "invalid_json", text),
+        }
+    }
+}
+
+impl From<PathRejection> for Failure {
+    fn from(rejection: PathRejection) -> Self {
+        Self::invalid(rejection.body_text())
+    }
+}
+
+impl From<QueryRejection> for Failure {
+    fn from(rejection: QueryRejection) -> Self {
+        Self::invalid(rejection.body_text())
+    }
+}
+
+pub async fn no_such_route(uri: Uri) -> Failure {
+    Failure::new(
+        StatusCode::NOT_FOUND,
+        "route_not_found",
+        format!("no route {}; see /openapi.json", uri.path()),
+    )
+}
+
+pub async fn wrong_method(method: Method, uri: Uri) -> Failure {
+    Failure::new(
+        StatusCode::METHOD_NOT_ALLOWED,
+        "method_not_allowed",
+        format!("{} does not take {method}", uri.path()),
+    )
+}

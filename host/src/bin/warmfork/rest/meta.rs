@@ -1,0 +1,73 @@
+//! The routes about the daemon itself.
+
+use axum::Json;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use serde_json::{Value, json};
+use utoipa::OpenApi;
+use warmfork::SandboxState;
+
+use super::failure::Reply;
+use super::{Shared, sandboxes, snapshots};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+#[derive(OpenApi)]
+#[openapi(paths(
+    health,
+    version,
+    metrics,
+    snapshots::list,
+    snapshots::create,
+    snapshots::info,
+    snapshots::delete,
+    snapshots::branch,
+    sandboxes::list,
+    sandboxes::create,
+    sandboxes::get,
+    sandboxes::delete,
+    sandboxes::ping,
+    sandboxes::exec,
+    sandboxes::eval,
+))]
+struct Description;
+
+pub async fn openapi() -> Json<utoipa::openapi::OpenApi> {
+    let mut description = Description::openapi();
+    description.info.license = None;
+    Json(description)
+}
+
+/// Answers without a token.
+#[utoipa::path(get, path = "/healthz", responses((status = 200, description = "`{\"ok\": true}`")))]
+pub async fn health() -> Json<Value> {
+    Json(json!({"ok": true}))
+}
+
+/// The daemon's version, and the API's.
+#[utoipa::path(get, path = "/version", responses((status = 200, description = "`version` and `api`")))]
+pub async fn version() -> Json<Value> {
+    Json(json!({"version": VERSION, "api": "v1"}))
+}
+
+/// Gauges for Prometheus, under forkd's names.
+#[utoipa::path(get, path = "/metrics", responses((status = 200, body = String)))]
+pub async fn metrics(daemon: Shared) -> Reply<impl IntoResponse> {
+    let sandboxes = daemon.controller.sandboxes();
+    let running = sandboxes.iter().filter(|sandbox| sandbox.info().state == SandboxState::Running);
+    let branching = daemon.branch_cap - daemon.branch_slots.available_permits();
+    let build = format!("{{version=\"{VERSION}\"}}");
+    let gauges = [
+        ("snapshots_total", "", "Snapshots stored", daemon.controller.snapshots().count().await?),
+        ("sandboxes_active", "", "Sandboxes running", running.count()),
+        ("branches_in_flight", "", "Branches under way", branching),
+        ("branch_concurrency_cap", "", "The most branches at a time", daemon.branch_cap),
+        ("build_info", &build, "The daemon's version", 1),
+    ];
+    let lines = gauges.map(|(name, labels, help, value)| {
+        format!(
+            "# HELP forkd_{name} {help}.\n# TYPE forkd_{name} gauge\nforkd_{name}{labels} {value}\n"
+        )
+    });
+    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4")], lines.concat()))
+}

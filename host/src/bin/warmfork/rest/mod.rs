@@ -1,0 +1,56 @@
+//! The REST API: forkd's `/v1`, with further optional fields.
+
+mod audit;
+mod auth;
+mod failure;
+mod meta;
+mod sandboxes;
+mod snapshots;
+pub mod wire;
+
+use std::sync::Arc;
+
+pub use audit::AuditLog;
+pub use auth::Token;
+use axum::Router;
+use axum::middleware::from_fn_with_state;
+use axum::routing::{delete, get, post};
+use tokio::sync::Semaphore;
+use warmfork::Controller;
+
+struct Daemon {
+    controller: Controller,
+    branch_slots: Semaphore,
+    branch_cap: usize,
+}
+
+type Shared = axum::extract::State<Arc<Daemon>>;
+
+pub fn router(
+    controller: Controller,
+    token: Option<Token>,
+    audit: AuditLog,
+    branch_cap: usize,
+) -> Router {
+    let branch_cap = branch_cap.min(Semaphore::MAX_PERMITS);
+    let daemon = Daemon { controller, branch_slots: Semaphore::new(branch_cap), branch_cap };
+    Router::new()
+        .route("/healthz", get(meta::health))
+        .route("/version", get(meta::version))
+        .route("/metrics", get(meta::metrics))
+        .route("/openapi.json", get(meta::openapi))
+        .route("/v1/snapshots", get(snapshots::list).post(snapshots::create))
+        .route("/v1/snapshots/{tag}", delete(snapshots::delete))
+        .route("/v1/snapshots/{tag}/info", get(snapshots::info))
+        .route("/v1/sandboxes", get(sandboxes::list).post(sandboxes::create))
+        .route("/v1/sandboxes/{id}", get(sandboxes::get).delete(sandboxes::delete))
+        .route("/v1/sandboxes/{id}/ping", post(sandboxes::ping))
+        .route("/v1/sandboxes/{id}/exec", post(sandboxes::exec))
+        .route("/v1/sandboxes/{id}/eval", post(sandboxes::eval))
+        .route("/v1/sandboxes/{id}/branch", post(snapshots::branch))
+        .fallback(failure::no_such_route)
+        .method_not_allowed_fallback(failure::wrong_method)
+        .layer(from_fn_with_state(Arc::new(token), auth::check))
+        .layer(from_fn_with_state(Arc::new(audit), audit::record))
+        .with_state(Arc::new(daemon))
+}

@@ -1,0 +1,46 @@
+//! Text in from users' files, and out to their terminals.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+/// A file's text, without the byte-order mark that some editors add.
+pub fn read_file(path: &Path, what: &str) -> Result<String> {
+    let bytes =
+        std::fs::read(path).with_context(|| format!("cannot read {what} {}", path.display()))?;
+    decode(bytes)
+        .with_context(|| format!("{what} {} is not UTF-8 text; save it as UTF-8", path.display()))
+}
+
+pub fn decode(bytes: Vec<u8>) -> Option<String> {
+    let text = String::from_utf8(bytes).ok()?;
+    Some(text.strip_prefix('\u{feff}').map(Into::into).unwrap_or(text))
+}
+
+/// A line of our own, on standard error.
+pub fn note(message: impl Display) {
+    let _ = writeln!(io::stderr(), "warmfork: {message}");
+}
+
+/// A line of results. Unlike `println!`, it does not panic when the reader has left.
+pub fn line(text: impl Display) {
+    let _ = writeln!(io::stdout(), "{text}");
+}
+
+pub fn json(value: &impl serde::Serialize) -> Result<()> {
+    serde_json::to_string_pretty(value).map(line).map_err(Into::into)
+}
+
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    for row in &rows {
+        let cells: String =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        line(cells.trim_end());
+    }
+}

@@ -1,0 +1,140 @@
+//! A controller's settings.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+use std::{env, fmt};
+
+use warmfork_rootfs::Cache;
+
+use crate::Error;
+
+/// The settings of a [`crate::Controller`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// Holds snapshots, and the files of running sandboxes. Processes may share one.
+    pub data_dir: PathBuf,
+    /// Holds the default image and kernel.
+    pub cache_dir: PathBuf,
+    /// The engine for new snapshots. `None` picks Firecracker if it is installed and has a seccomp
+    /// policy, and else the built-in engine.
+    pub engine: Option<Engine>,
+    /// The weakest isolation allowed. `None` means [`Isolation::MicroVm`] where the CPU can
+    /// virtualise or the data folder has served microVMs, and else [`Isolation::Process`].
+    pub min_isolation: Option<Isolation>,
+    /// The Firecracker executable. `None` looks in the data folder's `bin`, then on `PATH`.
+    pub firecracker: Option<PathBuf>,
+    /// Multiplies warmfork's own time limits, for hosts that are emulated or very slow.
+    pub time_scale: u32,
+}
+
+impl Config {
+    /// The defaults, with `data_dir` as the data folder. Reads `WARMFORK_CACHE_DIR`,
+    /// `WARMFORK_FIRECRACKER` and `WARMFORK_TIME_SCALE`.
+    pub fn new(data_dir: impl Into<PathBuf>) -> Result<Self, Error> {
+        let data_dir = std::path::absolute(data_dir.into()).map_err(|error| {
+            Error::invalid(format!("the data folder has no usable path: {error}"))
+        })?;
+        Ok(Self {
+            // A service may have no home.
+            cache_dir: Cache::default_dir().unwrap_or_else(|_| data_dir.join("cache")),
+            data_dir,
+            engine: None,
+            min_isolation: None,
+            firecracker: variable("WARMFORK_FIRECRACKER"),
+            time_scale: time_scale()?,
+        })
+    }
+
+    /// Like [`Config::new`], in `$WARMFORK_DATA_DIR`, else `$XDG_DATA_HOME/warmfork`, else
+    /// `~/.local/share/warmfork`.
+    pub fn from_env() -> Result<Self, Error> {
+        let shared =
+            variable("XDG_DATA_HOME").or_else(|| Some(env::home_dir()?.join(".local/share")));
+        let data_dir =
+            variable("WARMFORK_DATA_DIR").or(shared.map(|shared| shared.join("warmfork")));
+        Self::new(
+            data_dir
+                .ok_or_else(|| Error::invalid("there is no home folder: set WARMFORK_DATA_DIR"))?,
+        )
+    }
+
+    /// One of our own time limits, in seconds on real hardware.
+    pub(crate) fn limit(&self, seconds: u64) -> Duration {
+        Duration::from_secs(seconds) * self.time_scale.max(1)
+    }
+
+    pub(crate) fn installed_firecracker(&self) -> PathBuf {
+        self.data_dir.join("bin/firecracker")
+    }
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(Into::into)
+}
+
+fn time_scale() -> Result<u32, Error> {
+    let Some(text) = variable("WARMFORK_TIME_SCALE") else { return Ok(1) };
+    let scale = text.to_str().and_then(|text| text.trim().parse().ok());
+    scale.filter(|scale| (1..=1000).contains(scale)).ok_or_else(|| {
+        Error::invalid(format!(
+            "WARMFORK_TIME_SCALE must be a whole number from 1 to 1000, not {text:?}"
+        ))
+    })
+}
+
+/// The monitor under a microVM.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Engine {
+    /// Upstream Firecracker.
+    Firecracker,
+    /// warmfork's own monitor, which needs no installing.
+    Builtin,
+}
+
+/// A class of isolation, weakest first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Isolation {
+    /// A confined process.
+    Process,
+    /// A container.
+    Container,
+    /// A KVM guest.
+    MicroVm,
+}
+
+/// Gives an enum `Display` and `FromStr`, from one list of names.
+macro_rules! named {
+    ($type:ident, $what:literal, $($variant:ident = $name:literal),+) => {
+        impl fmt::Display for $type {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.pad(match self { $(Self::$variant => $name),+ })
+            }
+        }
+
+        impl FromStr for $type {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self, Error> {
+                match text {
+                    $($name => Ok(Self::$variant),)+
+                    _ => Err(Error::invalid(format!(
+                        "{text:?} is not {}: use one of {}", $what, [$($name),+].join(", ")
+                    ))),
+                }
+            }
+        }
+    };
+}
+
+named!(Engine, "an engine", Firecracker = "firecracker", Builtin = "builtin");
+named!(
+    Isolation,
+    "an isolation class",
+    MicroVm = "microvm",
+    Container = "container",
+    Process = "process"
+);

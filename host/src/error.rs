@@ -1,0 +1,134 @@
+//! Errors, each with a stable code.
+
+use warmfork_rootfs::ErrorKind;
+
+/// Why a call failed. What the sandbox's own code did is never an error: see [`crate::Outcome`].
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    code: ErrorCode,
+    message: String,
+}
+
+/// The kinds of [`Error`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorCode {
+    /// An argument or a setting is wrong.
+    InvalidArgument,
+    /// No snapshot has that tag.
+    SnapshotNotFound,
+    /// A snapshot already has that tag.
+    SnapshotExists,
+    /// A file of the snapshot is missing or changed.
+    SnapshotDamaged,
+    /// The snapshot needs another CPU, engine or version.
+    SnapshotIncompatible,
+    /// No sandbox has that id, or it was deleted during the call.
+    SandboxNotFound,
+    /// The sandbox's own code had already stopped its guest.
+    SandboxStopped,
+    /// The sandbox died, and not by its code's doing. Work may be tried again in another.
+    SandboxLost,
+    /// The guest is running but did not answer in time.
+    GuestUnresponsive,
+    /// The sandbox has too many calls in flight.
+    TooManyCalls,
+    /// The guest did not boot, or its modules did not import.
+    BuildFailed,
+    /// A child could not be made its own, so the fork was undone.
+    RenewalFailed,
+    /// The host lacks something. The message names it, and the fix.
+    Unavailable,
+    /// A fault of the host or of warmfork.
+    Internal,
+}
+
+impl ErrorCode {
+    /// The code's name in REST replies.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::InvalidArgument => "invalid_argument",
+            Self::SnapshotNotFound => "snapshot_not_found",
+            Self::SnapshotExists => "snapshot_exists",
+            Self::SnapshotDamaged => "snapshot_damaged",
+            Self::SnapshotIncompatible => "snapshot_incompatible",
+            Self::SandboxNotFound => "sandbox_not_found",
+            Self::SandboxStopped => "sandbox_stopped",
+            Self::SandboxLost => "sandbox_lost",
+            Self::GuestUnresponsive => "guest_unresponsive",
+            Self::TooManyCalls => "too_many_calls",
+            Self::BuildFailed => "build_failed",
+            Self::RenewalFailed => "renewal_failed",
+            Self::Unavailable => "unavailable",
+            Self::Internal => "internal",
+        }
+    }
+}
+
+impl Error {
+    /// An error for a person to read, with its kind.
+    pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
+        Self { code, message: message.into() }
+    }
+
+    /// What kind of error this is.
+    pub fn code(&self) -> ErrorCode {
+        self.code
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::InvalidArgument, message)
+    }
+
+    pub(crate) fn sandbox_not_found(id: &str) -> Self {
+        Self::new(ErrorCode::SandboxNotFound, format!("sandbox {id} not found"))
+    }
+
+    // These are not `From`, which would make the inner crates' errors public.
+
+    pub(crate) fn of_store(error: warmfork_snapshots::Error) -> Self {
+        use warmfork_snapshots::Error as Store;
+        let code = match error {
+            Store::NotFound(_) => ErrorCode::SnapshotNotFound,
+            Store::Exists(_) => ErrorCode::SnapshotExists,
+            Store::Damaged { .. } => ErrorCode::SnapshotDamaged,
+            Store::TooNew(_) => ErrorCode::SnapshotIncompatible,
+            Store::Io { .. } | Store::Catalog(_) => ErrorCode::Internal,
+        };
+        Self::new(code, error.to_string())
+    }
+
+    pub(crate) fn of_rootfs(error: warmfork_rootfs::Error) -> Self {
+        let code = match error.kind() {
+            ErrorKind::BadInput => ErrorCode::InvalidArgument,
+            ErrorKind::MissingTool | ErrorKind::Download => ErrorCode::Unavailable,
+            ErrorKind::Io => ErrorCode::Internal,
+        };
+        Self::new(code, error.to_string())
+    }
+
+    pub(crate) fn of_vmm(error: warmfork_vmm::Error) -> Self {
+        let code = match error {
+            warmfork_vmm::Error::Unavailable(_) => ErrorCode::Unavailable,
+            _ => ErrorCode::Internal,
+        };
+        Self::new(code, error.to_string())
+    }
+}
+
+/// Fails with [`ErrorCode::InvalidArgument`] unless `value` is in `range`.
+pub(crate) fn check_range<T: PartialOrd + std::fmt::Display>(
+    name: &str,
+    value: T,
+    range: std::ops::RangeInclusive<T>,
+) -> Result<(), Error> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "{name} must be from {} to {}, not {value}",
+        range.start(),
+        range.end()
+    )))
+}

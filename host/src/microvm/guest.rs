@@ -1,0 +1,259 @@
+//! A running guest, spoken to through its agent.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use tokio::sync::Mutex;
+use warmfork_protocol::{Renewal, Reply, Request, Status, Stream as AgentStream};
+use warmfork_vmm::jail::{Cause, Jail};
+use warmfork_vmm::{Capture, Vm};
+
+use super::agent::{Agent, CallError};
+use crate::execution::Listener;
+use crate::{Config, Execution, Outcome, Stream};
+
+/// A guest's clock lags by the time that the message which set it was under way, so it is set
+/// again until a round trip is this short.
+const CLOCK_TOLERANCE: Duration = Duration::from_millis(250);
+/// Of a VM's memory limit, what is left for its monitor and its guest's kernel.
+const OVERHEAD_BYTES: u64 = 32 << 20;
+
+/// What a guest is renewed to.
+#[derive(Debug, Clone)]
+pub(crate) struct Identity {
+    pub id: String,
+    pub machine_id: String,
+    pub keep_seeds: bool,
+    pub memory_limit_bytes: Option<u64>,
+}
+
+/// Dropping it kills the VM.
+pub(crate) struct Guest {
+    vm: Arc<dyn Vm>,
+    agent: Agent,
+    capturing: Mutex<()>,
+    /// How long the agent may take over something that it does at once.
+    pub patience: Duration,
+}
+
+impl Guest {
+    /// Connects to the agent of a guest that has booted or been restored, and renews it. If that
+    /// fails, the VM is gone.
+    pub async fn adopt(
+        vm: Box<dyn Vm>,
+        identity: &Identity,
+        config: &Config,
+    ) -> Result<Self, CallError> {
+        let (vm, patience): (Arc<dyn Vm>, _) = (vm.into(), config.limit(5));
+        let (agent, connected) = Agent::start(vm.clone(), patience);
+        let guest = Self { vm, agent, capturing: Mutex::new(()), patience };
+        let limit = config.limit(30);
+        let renew = async {
+            // Only then is the time read.
+            let _ = connected.await;
+            guest.renew(identity, limit).await
+        };
+        match guest.within(limit, renew).await {
+            Ok(()) => Ok(guest),
+            Err(error) => {
+                guest.end().await;
+                Err(error)
+            }
+        }
+    }
+
+    pub fn jail(&self) -> &Jail {
+        self.vm.jail()
+    }
+
+    /// Kills the VM, and waits until nothing of it is left.
+    pub async fn end(&self) {
+        self.jail().kill();
+        self.jail().stopped().await;
+    }
+
+    pub async fn renew(&self, identity: &Identity, limit: Duration) -> Result<(), CallError> {
+        let sent = Instant::now();
+        let renewal = Renewal {
+            kernel_entropy: random_bytes(),
+            interpreter_entropy: (!identity.keep_seeds).then(random_bytes),
+            sandbox_id: identity.id.clone(),
+            machine_id: identity.machine_id.clone(),
+            now: unix_time(),
+            memory_limit_bytes: identity
+                .memory_limit_bytes
+                .map(|bytes| bytes.saturating_sub(OVERHEAD_BYTES)),
+        };
+        self.command(Request::Renew(renewal), limit).await?;
+        if sent.elapsed() > CLOCK_TOLERANCE { self.set_clock().await } else { Ok(()) }
+    }
+
+    pub async fn status(&self, request: Request, limit: Duration) -> Result<Status, CallError> {
+        match self.call(request, limit, |_, _| {}).await? {
+            Reply::Status(status) => Ok(status),
+            _ => Err(wrong_answer()),
+        }
+    }
+
+    /// Runs an `Exec` or an `Eval`. Whatever the code did to its guest is an outcome.
+    pub async fn run(
+        &self,
+        request: Request,
+        timeout: Duration,
+        listener: Option<Listener>,
+    ) -> Result<Execution, CallError> {
+        let cpu_before = self.jail().cpu_time();
+        let mut output: [Vec<u8>; 3] = Default::default();
+        let keep = |stream: AgentStream, bytes: Vec<u8>| {
+            match (&listener, stream) {
+                (Some(listener), AgentStream::Stdout) => listener.0(Stream::Stdout, &bytes),
+                (Some(listener), AgentStream::Stderr) => listener.0(Stream::Stderr, &bytes),
+                _ => {}
+            }
+            output[stream as usize].extend(bytes);
+        };
+        let (outcome, finished) = match self.call(request, timeout + 2 * self.patience, keep).await
+        {
+            Ok(Reply::Finished(finished)) => {
+                (Outcome::of_ending(finished.ending.clone()), Some(finished))
+            }
+            Ok(_) => return Err(wrong_answer()),
+            // Code that wedges its guest has still run past its limit.
+            Err(CallError::Silent(_)) => (Outcome::TimedOut, None),
+            Err(CallError::Stopped(stop)) => match stop.cause {
+                Cause::GuestShutDown => (Outcome::GuestShutDown, None),
+                Cause::GuestCrashed => (Outcome::GuestCrashed, None),
+                Cause::OutOfMemory => (Outcome::OutOfMemory, None),
+                Cause::Killed | Cause::Lost(_) => return Err(CallError::Stopped(stop)),
+            },
+            Err(error) => return Err(error),
+        };
+        let cut =
+            |stream| finished.as_ref().is_some_and(|finished| finished.truncated.contains(&stream));
+        let [stdout, stderr, value] = output;
+        let has_value = outcome.is_success() && (!value.is_empty() || cut(AgentStream::Value));
+        Ok(Execution {
+            outcome,
+            stdout,
+            stderr,
+            value: has_value.then(|| String::from_utf8_lossy(&value).into_owned()),
+            stdout_truncated: cut(AgentStream::Stdout),
+            stderr_truncated: cut(AgentStream::Stderr),
+            value_truncated: cut(AgentStream::Value),
+            cpu_time: match &finished {
+                Some(finished) => finished.cpu_time,
+                None => self.jail().cpu_time().saturating_sub(cpu_before),
+            },
+            interpreter_restarted: finished.is_some_and(|finished| finished.interpreter_restarted),
+            rung: super::RUNG,
+        })
+    }
+
+    /// Captures the guest with its user code frozen, and lets it run on. Await this to its end.
+    pub async fn capture(&self) -> Result<Capture, CallError> {
+        let _alone = self.capturing.lock().await;
+        let capture = async {
+            self.command(Request::Freeze, self.patience).await?;
+            let _suspended = self.agent.suspend().await;
+            Ok(self.vm.capture().await?)
+        };
+        let captured = capture.await;
+        // The guest's clock may have stood still too. It is thawed whatever becomes of that.
+        let clock = self.set_clock().await;
+        let thawed = self.command(Request::Thaw, self.patience).await;
+        captured.and_then(|capture| clock.and(thawed).map(|()| capture))
+    }
+
+    async fn set_clock(&self) -> Result<(), CallError> {
+        let set = async {
+            loop {
+                let sent = Instant::now();
+                self.command(Request::SetClock(unix_time()), self.patience).await?;
+                if sent.elapsed() <= CLOCK_TOLERANCE {
+                    return Ok(());
+                }
+            }
+        };
+        self.within(4 * self.patience, set).await
+    }
+
+    async fn command(&self, request: Request, limit: Duration) -> Result<(), CallError> {
+        match self.call(request, limit, |_, _| {}).await? {
+            Reply::Done => Ok(()),
+            _ => Err(wrong_answer()),
+        }
+    }
+
+    async fn call(
+        &self,
+        request: Request,
+        limit: Duration,
+        mut on_output: impl FnMut(AgentStream, Vec<u8>),
+    ) -> Result<Reply, CallError> {
+        let mut replies = self.agent.send(request);
+        let answer = async {
+            loop {
+                match replies.recv().await {
+                    Some(Reply::Output(stream, bytes)) => on_output(stream, bytes),
+                    Some(Reply::Failed(reason)) => return Err(CallError::Failed(reason)),
+                    Some(reply) => return Ok(reply),
+                    None => return Err(CallError::Stopped(self.jail().stopped().await)),
+                }
+            }
+        };
+        self.within(limit, answer).await
+    }
+
+    async fn within<T>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = Result<T, CallError>>,
+    ) -> Result<T, CallError> {
+        tokio::time::timeout(limit, work).await.unwrap_or(Err(CallError::Silent(limit)))
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        self.jail().kill();
+    }
+}
+
+impl From<warmfork_vmm::Error> for CallError {
+    fn from(error: warmfork_vmm::Error) -> Self {
+        match error {
+            warmfork_vmm::Error::Stopped(stop) => Self::Stopped(stop),
+            other => Self::Failed(other.to_string()),
+        }
+    }
+}
+
+impl fmt::Display for CallError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Stopped(stop) if stop.console.is_empty() => stop.fmt(formatter),
+            Self::Stopped(stop) => write!(formatter, "{stop}. Its console ends:\n{}", stop.console),
+            Self::Silent(limit) => {
+                write!(formatter, "the guest did not answer in {} s", limit.as_secs())
+            }
+            Self::Failed(reason) => formatter.write_str(reason),
+        }
+    }
+}
+
+fn wrong_answer() -> CallError {
+    CallError::Failed("the guest agent gave the wrong kind of answer".into())
+}
+
+fn unix_time() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    let filled = rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()));
+    assert_eq!(filled, Ok(N), "the kernel fills any request of up to 256 random bytes");
+    bytes
+}

@@ -1,0 +1,132 @@
+//! What this host offers to microVMs: KVM, jails and engines.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::sync::{OnceCell, Semaphore};
+use warmfork_snapshots::{Cpu, Machine, Snapshot};
+use warmfork_vmm::firecracker::Binary;
+use warmfork_vmm::jail::Jailer;
+use warmfork_vmm::kvm::{CpuProfile, Kvm};
+use warmfork_vmm::{Builtin, Firecracker};
+
+use super::MONITOR;
+use crate::{Config, Engine, Error, ErrorCode, blocking};
+
+pub(crate) struct MicroVmHost {
+    config: Config,
+    kvm: Arc<Kvm>,
+    pub jailer: Arc<Jailer>,
+    builtin: Builtin,
+    /// Looked for on first use, so that it can be installed while a daemon runs.
+    firecracker: OnceCell<Firecracker>,
+    /// Starts queue here, so that a large fork neither starves running guests nor times out.
+    pub starts: Semaphore,
+}
+
+impl MicroVmHost {
+    pub async fn start(config: &Config) -> Result<Self, Error> {
+        let kvm = Arc::new(blocking(Kvm::open).await.map_err(Error::of_vmm)?);
+        let jailer = Jailer::start(MONITOR, &config.data_dir.join("run")).await;
+        let jailer = Arc::new(jailer.map_err(Error::of_vmm)?);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Ok(Self {
+            config: config.clone(),
+            builtin: Builtin::new(jailer.clone(), kvm.clone()),
+            kvm,
+            jailer,
+            firecracker: OnceCell::new(),
+            starts: Semaphore::new(4 * cores),
+        })
+    }
+
+    /// The engine for a new snapshot.
+    pub async fn choose_engine(&self, asked: Option<Engine>) -> Engine {
+        if let Some(engine) = asked.or(self.config.engine) {
+            return engine;
+        }
+        let config = self.config.clone();
+        match blocking(move || find_firecracker(&config)).await {
+            Ok(binary) if binary.has_seccomp_policy => Engine::Firecracker,
+            _ => Engine::Builtin,
+        }
+    }
+
+    pub async fn engine(&self, engine: Engine) -> Result<&dyn warmfork_vmm::Engine, Error> {
+        if engine == Engine::Builtin {
+            return Ok(&self.builtin);
+        }
+        let open = || async {
+            let config = self.config.clone();
+            let binary = blocking(move || find_firecracker(&config)).await?;
+            if !binary.has_seccomp_policy {
+                tracing::warn!("{}", no_policy_warning(&binary));
+            }
+            if let Some(weakness) = &self.jailer.confinement().fuse {
+                tracing::warn!("{}. Fix: {}", weakness.detail, weakness.fix);
+            }
+            Ok::<_, Error>(Firecracker::new(self.jailer.clone(), binary))
+        };
+        Ok(self.firecracker.get_or_try_init(open).await?)
+    }
+
+    /// The engine that `snapshot` runs on, once all that it needs is known to be here.
+    pub async fn engine_for(&self, snapshot: &Snapshot) -> Result<Engine, Error> {
+        let machine = &snapshot.manifest.machine;
+        let refuse = |reason: String| {
+            let message = format!("snapshot {} cannot run on this host: {reason}", snapshot.tag);
+            Error::new(ErrorCode::SnapshotIncompatible, message)
+        };
+        let kind: Engine =
+            machine.engine.parse().map_err(|error: Error| refuse(error.to_string()))?;
+        self.engine(kind).await?.check_version(&machine.engine_version).map_err(refuse)?;
+        if machine.agent_protocol != warmfork_protocol::VERSION {
+            return Err(refuse(format!("its agent speaks protocol {}", machine.agent_protocol)));
+        }
+        let Cpu { vendor, features, tsc_khz } = machine.cpu.clone();
+        let needed = CpuProfile { vendor, features, tsc_khz, can_scale_tsc: false };
+        self.kvm.cpu.can_run(&needed).map_err(refuse)?;
+        Ok(kind)
+    }
+
+    /// The record of a guest that this host boots.
+    pub async fn machine(
+        &self,
+        engine: Engine,
+        (vcpus, memory_mib): (u8, u32),
+        preload: Vec<String>,
+    ) -> Result<Machine, Error> {
+        let CpuProfile { vendor, features, tsc_khz, .. } = self.kvm.cpu.clone();
+        Ok(Machine {
+            engine: engine.to_string(),
+            engine_version: self.engine(engine).await?.version(),
+            agent_protocol: warmfork_protocol::VERSION,
+            host_kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
+            cpu: Cpu { vendor, features, tsc_khz },
+            vcpus,
+            memory_mib,
+            preload,
+        })
+    }
+}
+
+pub(crate) fn find_firecracker(config: &Config) -> Result<Binary, Error> {
+    let search_path = std::env::var_os("PATH").unwrap_or_default();
+    let on_path = std::env::split_paths(&search_path).map(|folder| folder.join("firecracker"));
+    let mut candidates = [config.installed_firecracker()].into_iter().chain(on_path);
+    let path: Option<PathBuf> =
+        config.firecracker.clone().or_else(|| candidates.find(|path| path.is_file()));
+    let path = path.ok_or_else(|| {
+        let message = "Firecracker is not installed. Fix: `warmfork setup firecracker`, or use `--engine builtin`";
+        Error::new(ErrorCode::Unavailable, message)
+    })?;
+    Binary::inspect(&path).map_err(Error::of_vmm)
+}
+
+pub(crate) fn no_policy_warning(binary: &Binary) -> String {
+    format!(
+        "{} was built without a seccomp policy, as gnu and debug builds are, so only its jail \
+         confines it. Fix: `warmfork setup firecracker`",
+        binary.path.display()
+    )
+}

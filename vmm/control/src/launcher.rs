@@ -1,0 +1,71 @@
+//! How a controller asks its launcher for a jailed process.
+//!
+//! The launcher is a small, single-threaded process, so it can `clone` cheaply and safely. It is
+//! the parent of every jail, and removes each one's cgroup and folder. Its first message is a
+//! [`Setup`]; each later one is a [`Launch`]. When its channel closes it kills all that is left.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+/// The argument that makes the monitor program a launcher. Its channel is its standard input.
+pub const LAUNCHER_ARGUMENT: &str = "launcher";
+/// Inside a jail, the name of the one folder that the process may write to.
+pub const WORK_DIR: &str = "run";
+/// Inside a jail, the name of the disk that is served to Firecracker.
+pub const DISK_FILE: &str = "disk";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Setup {
+    /// Holds each jail's folder. Removed at the end.
+    pub directory: OsString,
+    /// Holds each jail's cgroup. Removed at the end.
+    pub cgroup: Option<OsString>,
+}
+
+/// Descriptors: a channel for [`Event`]s, standard output, standard error, then the program's own.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Launch {
+    /// Names the jail's cgroup and its folder, which the controller makes if the program needs one.
+    pub name: String,
+    pub program: Program,
+    pub walls: Walls,
+    pub memory_limit_bytes: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Walls {
+    /// Namespaces, and a uid that no other process has. Needs root.
+    OwnUid,
+    /// Namespaces inside a user namespace, under the caller's uid.
+    UserNamespace,
+    /// For a plain user on a host that denies user namespaces: seccomp is all there is.
+    SeccompOnly,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Program {
+    /// The built-in monitor, in an empty root. Descriptor: its control channel.
+    Builtin,
+    /// Firecracker. Descriptors: none, or those of a disk to serve at [`DISK_FILE`].
+    Firecracker {
+        executable: OsString,
+        /// Shown at their own paths, for a build that is not static.
+        libraries: Vec<OsString>,
+        /// Shown read-only, each under a name in the working directory.
+        files: Vec<(String, OsString)>,
+        arguments: Vec<String>,
+    },
+    /// Builds a jail and exits with status 0, to learn what this host allows.
+    Probe { fuse: bool },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Event {
+    /// Descriptor: a pidfd.
+    Started { pid: u32 },
+    /// The jail could not be built. If it was started, `Exited` follows.
+    Failed(String),
+    /// The process is reaped, and its cgroup and folder are gone.
+    Exited { wait_status: i32, hit_memory_limit: bool, cpu_micros: u64 },
+}

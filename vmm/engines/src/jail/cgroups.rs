@@ -1,0 +1,51 @@
+//! Finding a place in the host's cgroup tree for the jails.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Access, access};
+
+const ROOT: &str = "/sys/fs/cgroup";
+
+/// Makes a cgroup called `name` to hold each jail's own, or says why there can be none.
+pub(super) fn create_parent(name: &str) -> Result<PathBuf, String> {
+    if !Path::new(ROOT).join("cgroup.controllers").exists() {
+        return Err(format!("cgroup v2 is not mounted at {ROOT}"));
+    }
+    let base = if rustix::process::geteuid().is_root() { ROOT.into() } else { delegated()? };
+    let parent = base.join(name);
+    fs::create_dir(&parent)
+        .map_err(|error| format!("cannot make {}: {error}", parent.display()))?;
+    for group in [&base, &parent] {
+        for controller in ["+memory", "+pids"] {
+            let _ = fs::write(group.join("cgroup.subtree_control"), controller);
+        }
+    }
+    Ok(parent)
+}
+
+pub(super) fn limits_memory(parent: &Path) -> bool {
+    let enabled = fs::read_to_string(parent.join("cgroup.subtree_control")).unwrap_or_default();
+    enabled.split_whitespace().any(|controller| controller == "memory")
+}
+
+/// Removes a parent that its controller left behind, with its jails' empty cgroups.
+pub(super) fn remove_parent(parent: &Path) {
+    if parent.starts_with(ROOT) {
+        for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+            let _ = fs::remove_dir(entry.path());
+        }
+        let _ = fs::remove_dir(parent);
+    }
+}
+
+/// The nearest cgroup above ours that we may add to. Ours holds processes, so it cannot hand
+/// controllers to children.
+fn delegated() -> Result<PathBuf, String> {
+    let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let own = membership.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+    let own = Path::new(ROOT).join(own);
+    let is_ours = |group: &&Path| access(group.join("cgroup.procs"), Access::WRITE_OK).is_ok();
+    let group = own.ancestors().skip(1).find(is_ours).or(Some(own.as_path()).filter(is_ours));
+    group.map(Into::into).ok_or_else(|| "no cgroup is delegated to this user".into())
+}

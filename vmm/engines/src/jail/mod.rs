@@ -1,0 +1,13 @@
+//! The controller's side of the jails: starting a process in one, watching it and ending it.
+
+mod cgroups;
+mod channel;
+mod jailer;
+mod process;
+mod transcript;
+
+pub(crate) use channel::AsyncChannel;
+pub(crate) use jailer::Launch;
+pub use jailer::{Confinement, JailSpec, Jailer, Weakness};
+pub use process::{Cause, Jail, Stop};
+pub(crate) use process::{Exit, Verdict};

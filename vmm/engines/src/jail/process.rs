@@ -1,0 +1,292 @@
+//! One jailed process, and why it stopped.
+
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::ExitStatus;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use rustix::process::{Signal, pidfd_send_signal};
+use tokio::sync::watch;
+use warmfork_control::launcher::Event;
+
+use super::AsyncChannel;
+use super::transcript::{Recorder, Transcript};
+use crate::error::{During, Error};
+
+/// What Linux prints when it stops for good on a machine that it cannot switch off.
+const HALT_LINES: &[&str] = &["reboot: System halted", "reboot: Power down", "reboot: Power off"];
+const PANIC_LINE: &str = "Kernel panic";
+const CONSOLE_LINES: usize = 25;
+/// How long a monitor's exit may trail the broken socket that it leaves.
+const EXIT_LAG: Duration = Duration::from_secs(2);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Cause {
+    /// [`Jail::kill`] was called.
+    Killed,
+    GuestShutDown,
+    GuestCrashed,
+    /// The VM went over its own memory limit.
+    OutOfMemory,
+    /// Not the guest's doing, for this reason.
+    Lost(String),
+}
+
+#[derive(Debug, Clone)]
+pub struct Stop {
+    pub cause: Cause,
+    /// The console's last lines.
+    pub console: String,
+    /// All that the VM used, or zero where it had no cgroup.
+    pub cpu_time: Duration,
+}
+
+impl fmt::Display for Stop {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match &self.cause {
+            Cause::Killed => "the VM was ended",
+            Cause::GuestShutDown => "the guest shut down",
+            Cause::GuestCrashed => "the guest crashed",
+            Cause::OutOfMemory => "the VM went over its memory limit",
+            Cause::Lost(reason) => reason,
+        })
+    }
+}
+
+/// How a monitor ended, for its engine to judge.
+pub(crate) struct Exit<'a> {
+    pub code: i32,
+    /// The monitor's own words, which the guest cannot write to.
+    pub log: &'a Transcript,
+}
+
+pub(crate) enum Verdict {
+    /// The guest reset or switched off its machine.
+    GuestStopped,
+    GuestCrashed,
+    Seccomp,
+    Failed,
+}
+
+/// A running monitor. Dropping it kills the process.
+#[derive(Debug)]
+pub struct Jail {
+    pid: u32,
+    killer: Arc<Killer>,
+    cgroup: Option<PathBuf>,
+    console: Transcript,
+    pub(crate) log: Transcript,
+    stop: watch::Receiver<Option<Stop>>,
+}
+
+#[derive(Debug)]
+struct Killer {
+    pidfd: OwnedFd,
+    cause: OnceLock<Cause>,
+}
+
+impl Killer {
+    fn kill(&self, cause: Cause) {
+        let _ = self.cause.set(cause);
+        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+    }
+}
+
+impl Jail {
+    /// Waits for the launcher to start the process, and then watches it.
+    pub(super) async fn adopt(
+        events: AsyncChannel,
+        [console, log]: [OwnedFd; 2],
+        cgroup: Option<PathBuf>,
+        judge: fn(&Exit) -> Verdict,
+    ) -> Result<Self, Error> {
+        let (console_recorder, console) = Recorder::new(console).during("watching the console")?;
+        let (log_recorder, log) = Recorder::new(log).during("watching the monitor's log")?;
+        // A jail that fails at once may be heard before the launcher is.
+        let mut failure = None;
+        let (pid, pidfd) = loop {
+            match events.receive().await.during("hearing from the launcher")? {
+                Some((Event::Started { pid }, mut files)) if !files.is_empty() => {
+                    break (pid, files.remove(0));
+                }
+                Some((Event::Failed(reason), _)) => failure = Some(reason),
+                _ => return Err(Error::Jail(failure.unwrap_or("the launcher is gone".into()))),
+            }
+        };
+        let killer = Arc::new(Killer { pidfd, cause: OnceLock::new() });
+        let (announce, stop) = watch::channel(None);
+        let watcher = Watcher {
+            events,
+            killer: killer.clone(),
+            console: console.clone(),
+            log: log.clone(),
+            judge,
+        };
+        tokio::spawn(async move {
+            let stop = watcher.watch([console_recorder, log_recorder], failure).await;
+            announce.send_replace(Some(stop));
+        });
+        Ok(Self { pid, killer, cgroup, console, log, stop })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    pub fn kill(&self) {
+        self.killer.kill(Cause::Killed);
+    }
+
+    /// Ends a VM whose guest has broken down without stopping.
+    pub fn kill_as_crashed(&self) {
+        self.killer.kill(Cause::GuestCrashed);
+    }
+
+    /// Waits until the process is gone, with its cgroup and its folder.
+    pub async fn stopped(&self) -> Stop {
+        let mut stop = self.stop.clone();
+        let stop = stop.wait_for(Option::is_some).await.ok().and_then(|stop| stop.clone());
+        stop.unwrap_or_else(|| Stop {
+            cause: Cause::Killed,
+            console: String::new(),
+            cpu_time: Duration::ZERO,
+        })
+    }
+
+    pub fn stop(&self) -> Option<Stop> {
+        self.stop.borrow().clone()
+    }
+
+    /// Waits until the guest prints `line`, which may be never.
+    pub async fn console_shows(&self, line: &str) {
+        self.console.wait_for(&[line]).await;
+    }
+
+    pub fn console_tail(&self) -> String {
+        self.console.last_lines(CONSOLE_LINES)
+    }
+
+    /// The CPU time that the VM has used, or zero where it has no cgroup.
+    pub fn cpu_time(&self) -> Duration {
+        if let Some(stop) = self.stop() {
+            return stop.cpu_time;
+        }
+        let read = |cgroup: &PathBuf| std::fs::read_to_string(cgroup.join("cpu.stat")).ok();
+        let text = self.cgroup.as_ref().and_then(read).unwrap_or_default();
+        let micros = text.split_whitespace().nth(1).and_then(|usage| usage.parse().ok());
+        Duration::from_micros(micros.unwrap_or(0))
+    }
+
+    /// Runs `work`, but names the process's end if that is what cuts it short.
+    pub async fn unless_stopped<T>(
+        &self,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let result = tokio::select! {
+            biased;
+            result = work => result,
+            stop = self.stopped() => return Err(Error::Stopped(stop)),
+        };
+        match result {
+            Err(error @ Error::Io { .. }) => Err(tokio::time::timeout(EXIT_LAG, self.stopped())
+                .await
+                .map_or(error, Error::Stopped)),
+            other => other,
+        }
+    }
+
+    /// Runs the rest of a VM's start, and leaves nothing behind if it fails.
+    pub(crate) async fn start<T>(
+        &self,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let result = self.unless_stopped(work).await;
+        if result.is_err() {
+            self.kill();
+            self.stopped().await;
+        }
+        result
+    }
+}
+
+impl Drop for Jail {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+struct Watcher {
+    events: AsyncChannel,
+    killer: Arc<Killer>,
+    console: Transcript,
+    log: Transcript,
+    judge: fn(&Exit) -> Verdict,
+}
+
+impl Watcher {
+    async fn watch(self, recorders: [Recorder; 2], mut failure: Option<String>) -> Stop {
+        let end_on_halt = async {
+            self.console.wait_for(HALT_LINES).await;
+            self.killer.kill(Cause::GuestShutDown);
+            std::future::pending().await
+        };
+        let exited = async {
+            loop {
+                match self.events.receive().await {
+                    Ok(Some((Event::Failed(reason), _))) => failure = Some(reason),
+                    Ok(Some((event, _))) => return Some(event),
+                    Ok(None) | Err(_) => return None,
+                }
+            }
+        };
+        let event = tokio::select! {
+            event = exited => event,
+            never = recorders[0].record() => match never {},
+            never = recorders[1].record() => match never {},
+            never = end_on_halt => never,
+        };
+        let (cause, cpu_micros) = match event {
+            Some(Event::Exited { wait_status, hit_memory_limit, cpu_micros }) => {
+                recorders.iter().for_each(Recorder::finish);
+                let cause = match (failure, self.killer.cause.get()) {
+                    _ if hit_memory_limit => Cause::OutOfMemory,
+                    (Some(reason), _) => Cause::Lost(Error::Jail(reason).to_string()),
+                    (None, Some(cause)) => cause.clone(),
+                    (None, None) => self.explain(ExitStatus::from_raw(wait_status)),
+                };
+                (cause, cpu_micros)
+            }
+            _ => {
+                self.killer.kill(Cause::Killed);
+                (Cause::Lost("the launcher is gone, and its monitors with it".into()), 0)
+            }
+        };
+        let console = self.console.last_lines(CONSOLE_LINES);
+        Stop { cause, console, cpu_time: Duration::from_micros(cpu_micros) }
+    }
+
+    fn explain(&self, status: ExitStatus) -> Cause {
+        let verdict = match (status.code(), status.signal()) {
+            (Some(code), _) => (self.judge)(&Exit { code, log: &self.log }),
+            (None, Some(libc::SIGSYS)) => Verdict::Seccomp,
+            (None, _) => Verdict::Failed,
+        };
+        let lost = |what: String| {
+            Cause::Lost(format!("{what} {}", self.log.last_lines(3)).trim_end().into())
+        };
+        match verdict {
+            Verdict::GuestStopped if !self.console.contains(PANIC_LINE) => Cause::GuestShutDown,
+            Verdict::GuestStopped | Verdict::GuestCrashed => Cause::GuestCrashed,
+            Verdict::Seccomp => lost(
+                "the monitor made a system call that its seccomp filter forbids (SIGSYS)".into(),
+            ),
+            Verdict::Failed if status.code().is_none() => {
+                Cause::Lost(format!("the monitor was ended by {status}"))
+            }
+            Verdict::Failed => lost(format!("the monitor failed with {status}")),
+        }
+    }
+}

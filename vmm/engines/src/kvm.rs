@@ -1,0 +1,55 @@
+//! Whether this host has a KVM that can run Linux.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::os::fd::AsFd;
+
+pub use warmfork_builtin::CpuProfile;
+
+use crate::Error;
+
+/// Decided by the CPU's flags alone: without them `/dev/kvm` may open and still run no guest.
+pub fn cpu_can_virtualise() -> bool {
+    let Ok(cpuinfo) = File::open("/proc/cpuinfo") else { return false };
+    let mut lines = BufReader::new(cpuinfo).lines().map_while(Result::ok);
+    let flags = lines.find(|line| line.starts_with("flags")).unwrap_or_default();
+    flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
+}
+
+/// An open `/dev/kvm`, and the CPU that its guests see.
+#[derive(Debug)]
+pub struct Kvm {
+    pub(crate) device: File,
+    pub cpu: CpuProfile,
+}
+
+impl Kvm {
+    pub fn open() -> Result<Self, Error> {
+        if !cpu_can_virtualise() {
+            return Err(Error::Unavailable(
+                "KVM is unavailable: the CPU shows neither vmx nor svm. Fix: enable virtualisation \
+                 in the firmware or nested virtualisation in the hypervisor, or use a bare-metal \
+                 host. `cargo xtask lab -- COMMAND` runs a command on an emulated one"
+                    .into(),
+            ));
+        }
+        let device = File::options().read(true).write(true).open("/dev/kvm").map_err(|error| {
+            let fix = match error.kind() {
+                io::ErrorKind::PermissionDenied => {
+                    "`sudo usermod -aG kvm $USER`, then log in again"
+                }
+                _ => "`sudo modprobe kvm_intel` or `sudo modprobe kvm_amd`",
+            };
+            Error::Unavailable(format!(
+                "KVM is unavailable: cannot open /dev/kvm: {error}. Fix: {fix}"
+            ))
+        })?;
+        let cpu = warmfork_builtin::host_cpu(device.as_fd()).map_err(|error| {
+            Error::Unavailable(format!(
+                "KVM is unavailable: {error}. Fix: use Linux 5.15 or later, and stop any other \
+                 hypervisor"
+            ))
+        })?;
+        Ok(Self { device, cpu })
+    }
+}
