@@ -41,7 +41,7 @@ mod target;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 
 pub use measures::Measure;
@@ -96,12 +96,8 @@ fn start_targets(options: &Options, warmfork: &Path) -> Result<Vec<Target>> {
     let engines = match &options.engines[..] {
         [] if options.peer_only => Vec::new(),
         [] => Engine::installed(),
-        named => named.to_vec(),
+        named => Engine::value_variants().iter().copied().filter(|it| named.contains(it)).collect(),
     };
-    ensure!(
-        engines.len() < 2 || engines.len() == 2 && engines[0] != engines[1],
-        "an engine is named twice"
-    );
     let mut targets = Vec::new();
     if let (Some(url), Some(tag)) = (&options.peer_url, &options.peer_tag) {
         let peer = Target::peer(url, tag, options.peer_start.as_deref());

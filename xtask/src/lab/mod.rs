@@ -18,7 +18,7 @@ mod qemu;
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
@@ -117,6 +117,10 @@ impl Lab {
         let kernel = boot::Kernel::fetch(&cache, hardware.kernel)?;
         let guest_files = GuestFiles::fetch(&cache)?;
 
+        if hardware.virtual_clock {
+            say!("on the virtual clock QEMU can hang a guest of two vCPUs; see docs/testing.md");
+        }
+
         let mut job = job::Script::default();
         job.step(["mkdir", BIN_DIR]);
         job.step(["ln".into(), "-sf".into(), kernel.modules_dir(), "/lib/modules/".into()]);
@@ -183,6 +187,7 @@ impl Lab {
             image_disk: &self.guest_files.image_disk,
             results: &self.results,
         };
+        let limit = time_limit()?;
         let _lock = lock::acquire()?;
         let booted = machine.booted()?;
 
@@ -190,8 +195,15 @@ impl Lab {
         self.job.step(["sh", "-c", &format!("date -s @{now} >/dev/null")]);
         // Through env(1), or busybox would run its own applet of the command's name.
         let words = [OsStr::new("/usr/bin/env")].into_iter().chain(command.iter().map(W::as_ref));
-        machine.resume(&booted, &self.job.exec(words))
+        machine.resume(&booted, &self.job.exec(words), limit)
     }
+}
+
+/// Unlike timeout(1), this leaves out the build and the wait for the lock.
+fn time_limit() -> Result<Option<Duration>> {
+    let Ok(seconds) = env::var("WARMFORK_LAB_TIMEOUT") else { return Ok(None) };
+    let seconds = seconds.parse().context("WARMFORK_LAB_TIMEOUT must be whole seconds")?;
+    Ok(Some(Duration::from_secs(seconds)))
 }
 
 fn show_progress(line: &str) {

@@ -23,6 +23,8 @@ const WAITING: &str = "waiting for a job";
 const SAVE: &str = "migrate_set_parameter max-bandwidth 10G\nmigrate \"exec:cat >state\"\n\
     info migrate\nquit\n";
 
+/// The status that timeout(1) gives.
+const TIMED_OUT: u8 = 124;
 const BOOT_LIMIT: Duration = Duration::from_secs(600);
 const POLL: Duration = Duration::from_millis(20);
 const CONSOLE_LINES_SHOWN: usize = 40;
@@ -49,7 +51,8 @@ impl Machine<'_> {
     }
 
     /// Passes on the job's output, and gives its exit status.
-    pub fn resume(&self, booted: &Path, job: &[u8]) -> Result<u8> {
+    pub fn resume(&self, booted: &Path, job: &[u8], limit: Option<Duration>) -> Result<u8> {
+        let start = Instant::now();
         let mut emulator = self.start(booted, job, |qemu| {
             qemu.args(["-incoming", "exec:cat state"]).stdin(Stdio::null()).stdout(io::stderr())
         })?;
@@ -65,6 +68,10 @@ impl Machine<'_> {
                 return code.parse().with_context(|| format!("the lab gave the status {code:?}"));
             }
             running?;
+            if let Some(limit) = limit.filter(|&limit| start.elapsed() > limit) {
+                say!("the lab was stopped at its time limit of {} s", limit.as_secs());
+                return Ok(TIMED_OUT);
+            }
             sleep(POLL);
         }
     }
