@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::future::join_all;
-use warmfork_snapshots::Snapshot;
 use warmfork_vmm::jail::{Cause, JailSpec};
 use warmfork_vmm::{Disk, Restore};
 
 use crate::controller::Core;
 use crate::error::check_range;
 use crate::microvm::{CallError, Guest, Identity, random_bytes};
+use crate::snapshots::Lease;
 use crate::{Controller, Engine, Error, ErrorCode, Sandbox, lock};
 
 /// Below this a monitor and a guest kernel leave nothing for code.
@@ -55,7 +55,7 @@ impl Controller {
         if let Some(limit) = fork.memory_limit_mib {
             check_range("memory_limit_mib", limit, MIN_MEMORY_LIMIT_MIB..=u32::MAX.into())?;
         }
-        let snapshot = Arc::new(self.0.snapshots.load(&fork.tag).await?);
+        let snapshot = Arc::new(self.0.snapshots.lease(&fork.tag).await?);
         let engine = self.0.microvm()?.engine_for(&snapshot).await?;
 
         let failed = AtomicBool::new(false);
@@ -83,7 +83,7 @@ impl Controller {
 impl Core {
     async fn start_child(
         self: &Arc<Self>,
-        snapshot: &Arc<Snapshot>,
+        snapshot: &Arc<Lease>,
         engine: Engine,
         fork: &Fork,
     ) -> Result<Sandbox, Error> {

@@ -15,13 +15,14 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tokio::sync::Semaphore;
 use warmfork_protocol::Request;
-use warmfork_snapshots::{Captured, Origin, Snapshot};
+use warmfork_snapshots::{Captured, Origin};
 use warmfork_vmm::Capture;
 use warmfork_vmm::jail::Cause;
 
 use crate::controller::Core;
 use crate::execution::Listener;
 use crate::microvm::{CallError, Guest, Identity, RUNG};
+use crate::snapshots::Lease;
 use crate::{Engine, Error, ErrorCode, Eval, Exec, Execution, Limits, SnapshotInfo, joined, lock};
 
 const MAX_CALLS_IN_FLIGHT: usize = 256;
@@ -34,7 +35,7 @@ struct Child {
     core: Weak<Core>,
     guest: Guest,
     identity: Identity,
-    snapshot: Arc<Snapshot>,
+    snapshot: Arc<Lease>,
     engine: Engine,
     created_at: SystemTime,
     limit_is_enforced: bool,
@@ -99,7 +100,7 @@ impl Sandbox {
         core: &Arc<Core>,
         guest: Guest,
         identity: Identity,
-        snapshot: Arc<Snapshot>,
+        snapshot: Arc<Lease>,
         engine: Engine,
     ) -> Self {
         Self(Arc::new(Child {

@@ -161,16 +161,16 @@ impl Snapshots {
     }
 
     /// Checks a snapshot, and readies it to be forked.
-    pub(crate) async fn load(&self, tag: &str) -> Result<Snapshot, Error> {
+    pub(crate) async fn lease(&self, tag: &str) -> Result<Lease, Error> {
         let (tag, prefetched) = (checked_tag(tag)?, self.prefetched.clone());
-        self.with_store(move |store| {
+        let load = move |store: &Store| {
             let snapshot = store.snapshot(&tag)?;
             if lock(&prefetched).insert(snapshot.memory.path().into()) {
                 snapshot.memory.prefetch();
             }
             Ok(snapshot)
-        })
-        .await
+        };
+        Ok(Lease { snapshot: Some(self.with_store(load).await?), store: self.store.clone() })
     }
 
     /// Gives back the space of files that nothing needs any more.
@@ -186,6 +186,34 @@ impl Snapshots {
     ) -> Result<T, Error> {
         let store = self.store.clone();
         blocking(move || work(&store)).await.map_err(Error::of_store)
+    }
+}
+
+/// A snapshot in use. If its tag has been deleted meanwhile, its files go with this.
+pub(crate) struct Lease {
+    snapshot: Option<Snapshot>,
+    store: Arc<Store>,
+}
+
+impl std::ops::Deref for Lease {
+    type Target = Snapshot;
+
+    fn deref(&self) -> &Snapshot {
+        self.snapshot.as_ref().expect("only `drop` takes it")
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let Some(Snapshot { tag, manifest, .. }) = self.snapshot.take() else { return };
+        let store = self.store.clone();
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn_blocking(move || {
+                if store.manifest(&tag).ok() != Some(manifest) {
+                    let _ = store.collect();
+                }
+            });
+        }
     }
 }
 

@@ -60,6 +60,7 @@ pub fn download(url: &str, sha256_hex: &str, to: &Path, progress: Progress) -> R
     File::open(dir).and_then(|dir| dir.sync_all()).during("sync", dir)
 }
 
+#[expect(deprecated, reason = "the other provider is a C build of several minutes")]
 fn agent() -> ureq::Agent {
     ureq::Agent::config_builder()
         .tls_config(

@@ -44,6 +44,29 @@ impl GuestFiles {
     }
 }
 
+/// Shows a further cached image in the lab with its holes, which an archive keeps across 9p.
+pub fn mount_extra(image: &Path, job: &mut Script) -> Result<()> {
+    let name = image.file_name().context("the image has no name")?;
+    let pack = |folder: &Path| {
+        let mut tar = Command::new("tar");
+        tar.arg("-cSf")
+            .arg(folder.join("image.tar"))
+            .arg("-C")
+            .arg(image.parent().unwrap_or(image));
+        tar.arg(name).succeed()
+    };
+    let folder = prepared::folder("extra-image", (image, fs::metadata(image)?.modified()?), pack)?;
+    job.step([
+        "/bin/tar".into(),
+        "-C".into(),
+        "/lab".into(),
+        "-xf".into(),
+        folder.join("image.tar"),
+    ]);
+    job.step(["mount".into(), "--bind".into(), Path::new("/lab").join(name), image.into()]);
+    Ok(())
+}
+
 fn write_disk(image: &Path, folder: &Path) -> Result<()> {
     let content = tempfile::tempdir_in(folder)?;
     Command::new("cp")

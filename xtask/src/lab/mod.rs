@@ -145,6 +145,11 @@ impl Lab {
         Ok(lab)
     }
 
+    /// Makes another image of the cache quick to read in the lab.
+    pub fn add_image(&mut self, image: &Path) -> Result<()> {
+        guest_files::mount_extra(image, &mut self.job)
+    }
+
     pub fn cd(&mut self, folder: &Path) {
         self.job.step([Path::new("cd"), folder]);
     }

@@ -24,6 +24,9 @@ pub struct Args {
     /// Leave out the real-guest suite
     #[arg(long)]
     quick: bool,
+    /// Run only the real-guest suite
+    #[arg(long, conflicts_with_all = ["quick", "lint"])]
+    guests: bool,
     /// Alone: the lints and nothing else. With FILTER: the lints as well
     #[arg(long)]
     lint: bool,
@@ -33,12 +36,16 @@ pub struct Args {
 
 pub fn main(args: Args) -> Result<u8> {
     let mut steps = Steps::default();
-    if args.lint || args.filter.is_none() {
+    if args.lint || args.filter.is_none() && !args.guests {
         lint::run(&mut steps);
     }
     let lints_only = args.lint && !args.full && !args.quick && args.filter.is_none();
     if !lints_only && let Some(subject) = steps.run("set-up", || Subject::prepare(args.full)) {
-        steps.run("tests without guests", || subject.test_without_guests(args.filter.as_deref()));
+        if !args.guests {
+            steps.run("tests without guests", || {
+                subject.test_without_guests(args.filter.as_deref())
+            });
+        }
         if !args.quick {
             test_guests(&args, &subject, &mut steps)?;
         }

@@ -6,25 +6,38 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use warmfork_rootfs::Cache;
 
 use super::tools;
 use crate::cargo::{self, Programs};
 use crate::lab::{Hardware, Lab};
-use crate::machine;
 use crate::process::Run;
+use crate::{machine, say};
+
+/// The guest suite builds a snapshot with this package, in a lab that has no network.
+const EXTRA_PACKAGE: &str = "jq";
 
 /// What the suites test, and with what.
 pub struct Subject {
     warmfork: PathBuf,
     clients: PathBuf,
     size: &'static str,
+    /// The image with [`EXTRA_PACKAGE`].
+    extra_image: PathBuf,
 }
 
 impl Subject {
     pub fn prepare(full: bool) -> Result<Self> {
         machine::ensure_image_tools()?;
         let size = if full { "full" } else { "small" };
-        Ok(Self { clients: tools::clients()?, warmfork: cargo::build_warmfork()?, size })
+        let cache = Cache::at(Cache::default_dir()?);
+        let extra_image = cache.default_image(&[EXTRA_PACKAGE.into()], &|step| say!("{step}"))?;
+        Ok(Self {
+            clients: tools::clients()?,
+            warmfork: cargo::build_warmfork()?,
+            size,
+            extra_image,
+        })
     }
 
     pub fn test_without_guests(&self, filter: Option<&str>) -> Result<()> {
@@ -39,6 +52,7 @@ impl Subject {
         let suite = build_guest_suite()?;
         let mut lab = Lab::new(hardware)?;
         let (warmfork, suite) = (lab.copy(&self.warmfork)?, lab.copy(&suite)?);
+        lab.add_image(&self.extra_image)?;
         lab.cd(&suite_dir());
         lab.env("WARMFORK_BIN", warmfork);
         lab.env("WARMFORK_TEST_SIZE", self.size);

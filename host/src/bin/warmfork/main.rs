@@ -34,6 +34,7 @@ fn main() -> ExitCode {
     }
     let arguments = cli::Arguments::parse();
     start_logging();
+    #[expect(deprecated, reason = "the other provider is a C build of several minutes")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let failure = arguments.failure_status();
     let status = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {

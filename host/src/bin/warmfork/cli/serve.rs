@@ -112,7 +112,11 @@ fn read_tls((chain_path, key_path): (&Path, &Path)) -> Result<RustlsConfig> {
     let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).ok();
     let key = key
         .with_context(|| format!("{} holds no unencrypted PEM private key", key_path.display()))?;
-    let config = rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key);
+    let provider = rustls::crypto::CryptoProvider::get_default().context("no TLS provider")?;
+    let config = rustls::ServerConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain, key);
     let config = config.with_context(|| {
         format!("cannot use {} with {}", key_path.display(), chain_path.display())
     })?;

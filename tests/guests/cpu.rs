@@ -1,0 +1,46 @@
+//! What depends most on the host's CPU and kernel.
+
+use crate::world::World;
+
+pub fn a_fork_computes_on_every_cpu(world: &World) {
+    let child = world.sandbox();
+    let sums = child.python(
+        "import os\ndef on(cpu):\n    os.sched_setaffinity(0, [cpu])\n\
+         \x20   return float(np.sqrt(np.arange(1000.0) ** 2).sum())\n\
+         [on(cpu) for cpu in range(os.cpu_count())]",
+    );
+    assert_eq!(sums, "[499500.0, 499500.0]");
+}
+
+pub fn vector_registers_and_timers_survive_a_fork(world: &World) {
+    let parent = world.sandbox();
+    // movups xmm7, [rdi]; spin: cmp byte [rdi+32], 0; je spin; movups [rdi+64], xmm7; ret
+    // With AVX, the same on all of ymm7.
+    parent.python(
+        "import ctypes, mmap, threading, time\n\
+         avx = ' avx ' in open('/proc/cpuinfo').read()\n\
+         load, store, width = ('c5fc103f', 'c5fc117f40', 32) if avx else ('0f103f', '0f117f40', 16)\n\
+         code = mmap.mmap(-1, 4096, prot=7); code.write(bytes.fromhex(load + '807f2000 74fa' + store + 'c3'))\n\
+         hold = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(ctypes.addressof(ctypes.c_char.from_buffer(code)))\n\
+         data = ctypes.create_string_buffer(bytes(range(1, 33)), 96)\n\
+         thread = threading.Thread(target=hold, args=[data]); thread.start(); time.sleep(0.5)",
+    );
+    let tag = parent.branch();
+    let check =
+        "data[32] = 1; thread.join(); time.sleep(0.1); data.raw[64:64 + width] == data.raw[:width]";
+    assert_eq!(parent.python(check), "True");
+    assert_eq!(world.daemon().fork(&tag).python(check), "True");
+}
+
+pub fn a_guest_sees_no_virtualisation(world: &World) {
+    let flags = world.sandbox().sh("grep -m1 ^flags /proc/cpuinfo");
+    let flags: Vec<_> = flags.split_whitespace().collect();
+    assert!(flags.contains(&"hypervisor"), "{flags:?}");
+    // Firecracker passes on what the host's KVM offers.
+    if world.engine == "builtin" {
+        assert!(
+            !["vmx", "svm", "arch_perfmon", "perfctr_core"].iter().any(|flag| flags.contains(flag)),
+            "{flags:?}"
+        );
+    }
+}

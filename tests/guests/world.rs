@@ -1,0 +1,176 @@
+//! What tests share: one data folder, one daemon, and snapshots that are each warmed once.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::{BTreeSet, HashMap};
+use std::fmt::Debug;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::rc::Rc;
+use std::time::Instant;
+
+use serde_json::Value;
+use tempfile::TempDir;
+use warmfork_rootfs::Cache;
+use warmfork_tests::{Daemon, Finish, Footprint, Sandbox, scratch, tool, warmfork};
+
+/// The package that `cargo xtask test` has cached an image for, since the lab has no network.
+pub const EXTRA_PACKAGE: &str = "jq";
+
+pub struct World {
+    pub engine: &'static str,
+    host: Rc<Host>,
+    snapshots: RefCell<HashMap<&'static str, (String, Instant)>>,
+}
+
+struct Host {
+    daemon: OnceCell<Daemon>,
+    data_dir: PathBuf,
+    _folder: TempDir,
+}
+
+/// Unwinds a test that cannot run here, with the reason.
+pub struct Skip(pub &'static str);
+
+pub fn skip_unless(possible: bool, reason: &'static str) {
+    if !possible {
+        std::panic::resume_unwind(Box::new(Skip(reason)));
+    }
+}
+
+pub fn needs_root() {
+    skip_unless(rustix::process::geteuid().is_root(), "it needs root");
+}
+
+impl World {
+    pub fn for_engines<const N: usize>(engines: [&'static str; N]) -> [Self; N] {
+        let folder = scratch();
+        // Longer than the path of a Unix socket may be.
+        let data_dir = folder.path().join("a data folder with a long name".repeat(4));
+        let host = Rc::new(Host { daemon: OnceCell::new(), data_dir, _folder: folder });
+        engines.map(|engine| Self { engine, host: host.clone(), snapshots: RefCell::default() })
+    }
+
+    /// Why this engine cannot be tested, if it cannot.
+    pub fn absence(&self) -> Option<&'static str> {
+        (self.engine == "firecracker" && firecracker().is_none())
+            .then_some("Firecracker is neither on PATH nor in WARMFORK_FIRECRACKER")
+    }
+
+    pub fn data_dir(&self) -> &Path {
+        &self.host.data_dir
+    }
+
+    pub fn daemon(&self) -> &Daemon {
+        self.host.daemon.get_or_init(|| Daemon::start(&mut Daemon::command(self.data_dir())))
+    }
+
+    /// The command line, on this engine.
+    pub fn warmfork(&self, arguments: &[&str]) -> Command {
+        let mut command = warmfork(self.data_dir(), arguments);
+        command.env("WARMFORK_ENGINE", self.engine);
+        command
+    }
+
+    /// The tag of the snapshot that `make` gives, and when it did. It is called once for `name`.
+    pub fn snapshot(&self, name: &'static str, make: impl FnOnce() -> String) -> (String, Instant) {
+        if !self.snapshots.borrow().contains_key(name) {
+            let made = (make(), Instant::now());
+            self.snapshots.borrow_mut().insert(name, made);
+        }
+        self.snapshots.borrow()[name].clone()
+    }
+
+    /// The default snapshot, as a first `run` warms it.
+    pub fn python(&self) -> String {
+        let warm = || {
+            assert_eq!(self.warmfork(&["run", "-c", "print(6 * 7)"]).finish().ok(), "42\n");
+            format!("default-{}", self.engine)
+        };
+        self.snapshot("python", warm).0
+    }
+
+    /// 256 MiB and one vCPU, with a package and a module more, and no VMGenID driver.
+    pub fn small(&self) -> String {
+        let build = || {
+            let tag = format!("small-{}", self.engine);
+            let mut command =
+                self.warmfork(&["build", "--tag", &tag, "--memory", "256", "--vcpus", "1"]);
+            command.args(["--package", EXTRA_PACKAGE, "--preload", "ssl", "--preload", "xml.dom"]);
+            // The driver's name is spelt so in the kernel.
+            command.args(["--kernel-arg", "initcall_blacklist=vmgenid_plaform_driver_init"]);
+            command.finish().ok().trim().into()
+        };
+        self.snapshot("small", build).0
+    }
+
+    /// A child of the default snapshot.
+    #[track_caller]
+    pub fn sandbox(&self) -> Sandbox {
+        self.daemon().fork(&self.python())
+    }
+
+    pub fn info(&self, tag: &str) -> Value {
+        self.daemon().get(&format!("/v1/snapshots/{tag}/info")).json(200)
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        self.daemon();
+        Footprint::of(self.data_dir())
+    }
+
+    #[track_caller]
+    pub fn assert_nothing_since(&self, earlier: &Footprint) {
+        assert_eq!(self.footprint().since(earlier), [""; 0]);
+    }
+
+    /// Makes `target` a data folder of its own that holds the snapshot `tag`.
+    pub fn copy_snapshot(&self, tag: &str, target: &Path) {
+        let blobs = target.join("blobs");
+        std::fs::create_dir_all(&blobs).unwrap();
+        for file in self.info(tag)["files"].as_object().unwrap().values() {
+            tool("cp", &["--sparse=always", file.as_str().unwrap(), text(&blobs)]);
+        }
+        for name in ["catalog.db", "catalog.db-wal"] {
+            std::fs::copy(self.data_dir().join(name), target.join(name)).unwrap();
+        }
+    }
+}
+
+pub fn firecracker() -> Option<PathBuf> {
+    let search_path = std::env::var_os("PATH").unwrap_or_default();
+    let mut on_path = std::env::split_paths(&search_path).map(|folder| folder.join("firecracker"));
+    std::env::var_os("WARMFORK_FIRECRACKER")
+        .map(Into::into)
+        .or_else(|| on_path.find(|path| path.is_file()))
+}
+
+pub fn default_kernel() -> PathBuf {
+    Cache::at(Cache::default_dir().unwrap()).default_kernel(&|_| {}).unwrap().elf
+}
+
+/// An ext4 file in `folder` that holds only `programs` of the host's, and their libraries.
+pub fn bare_rootfs(folder: &Path, programs: &[&str]) -> PathBuf {
+    let (root, image) = (folder.join("root"), folder.join("bare.ext4"));
+    std::fs::create_dir(&root).unwrap();
+    for program in programs {
+        let libraries = tool("ldd", &[program]);
+        for file in
+            libraries.split_whitespace().filter(|word| word.starts_with('/')).chain([*program])
+        {
+            tool("cp", &["--parents", "--dereference", file, text(&root)]);
+        }
+    }
+    tool("mke2fs", &["-q", "-t", "ext4", "-d", text(&root), text(&image), "16M"]);
+    image
+}
+
+pub fn text(path: &Path) -> &str {
+    path.to_str().unwrap()
+}
+
+#[track_caller]
+pub fn assert_all_differ<T: Ord + Debug>(values: impl IntoIterator<Item = T>) {
+    let values: Vec<T> = values.into_iter().collect();
+    assert!(values.len() > 1, "{values:?}");
+    assert_eq!(values.iter().collect::<BTreeSet<_>>().len(), values.len(), "{values:?}");
+}

@@ -1,0 +1,49 @@
+//! What warmfork has left on the host.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+/// The processes, cgroups and files of every controller on one data folder.
+#[derive(Debug, PartialEq)]
+pub struct Footprint(BTreeSet<String>);
+
+impl Footprint {
+    pub fn of(data_dir: &Path) -> Self {
+        let controllers = children(&data_dir.join("run"));
+        let names: Vec<_> =
+            controllers.iter().filter_map(|path| path.file_name()?.to_str()).collect();
+        let mut found: BTreeSet<String> = BTreeSet::new();
+        let cgroups = children("/sys/fs/cgroup".as_ref());
+        let ours = cgroups.iter().filter(|path| names.iter().any(|name| path.ends_with(name)));
+        for cgroup in ours.flat_map(|parent| children(parent)).filter(|path| path.is_dir()) {
+            let members = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
+            found.insert(format!("{} with {:?}", cgroup.display(), members));
+        }
+        let files = controllers.iter().flat_map(|path| children(path)).chain(controllers.clone());
+        found.extend(
+            files.chain(children(&data_dir.join("blobs"))).map(|path| path.display().to_string()),
+        );
+        Self(found)
+    }
+
+    /// What is here, and was not in `earlier`.
+    pub fn since<'a>(&'a self, earlier: &'a Self) -> Vec<&'a String> {
+        self.0.difference(&earlier.0).collect()
+    }
+}
+
+fn children(folder: &Path) -> Vec<PathBuf> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+}
+
+pub fn is_alive(pid: u32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+/// Signals a process that the test started, itself or through warmfork.
+pub fn signal(pid: u32, signal: Signal) {
+    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
