@@ -18,15 +18,16 @@ const FAN: usize = 25;
 /// 64 MiB of them, so that no page is zero or like another.
 const DIRTY_WORDS: u64 = 8 << 20;
 
+/// Reads both clocks: an engine may stop the monotonic one, and set the time when it resumes.
 /// forkd evaluates one expression, with fresh globals, so state is kept on the numpy module.
 const START_HEARTBEAT: &str = r#"exec('''
 import threading, time, numpy
 def beat():
-    last = time.monotonic()
+    last = time.monotonic(), time.time()
     while True:
         time.sleep(0.002)
-        now = time.monotonic()
-        numpy.bench_gap = max(numpy.bench_gap, now - last)
+        now = time.monotonic(), time.time()
+        numpy.bench_gap = max(numpy.bench_gap, now[0] - last[0], now[1] - last[1])
         last = now
 numpy.bench_gap = 0.0
 threading.Thread(target=beat, daemon=True).start()

@@ -55,6 +55,11 @@ pub fn main(args: Args) -> Result<u8> {
 
 fn test_guests(args: &Args, subject: &Subject, steps: &mut Steps) -> Result<()> {
     let filter = args.filter.as_deref();
+    // The tests that use this client give the verdict; the others need not wait on a registry.
+    if let Err(error) = tools::install_node_client() {
+        say!("{error:#}");
+        steps.warn("FORKD'S NPM CLIENT COULD NOT BE INSTALLED, SO IT CANNOT BE TESTED.");
+    }
     if machine::firecracker()?.is_none() {
         steps.warn(
             "FIRECRACKER IS ABSENT, SO ONLY THE BUILT-IN ENGINE IS TESTED. Put `firecracker` on \

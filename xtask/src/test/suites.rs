@@ -29,11 +29,12 @@ pub struct Subject {
 impl Subject {
     pub fn prepare(full: bool) -> Result<Self> {
         machine::ensure_image_tools()?;
+        tools::install_python_clients()?;
         let size = if full { "full" } else { "small" };
         let cache = Cache::at(Cache::default_dir()?);
         let extra_image = cache.default_image(&[EXTRA_PACKAGE.into()], &|step| say!("{step}"))?;
         Ok(Self {
-            clients: tools::clients()?,
+            clients: tools::clients_dir(),
             warmfork: cargo::build_warmfork()?,
             size,
             extra_image,

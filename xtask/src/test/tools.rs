@@ -21,16 +21,26 @@ pub fn python_linters() -> Result<PathBuf> {
     Ok(venv.join("bin"))
 }
 
-/// Gives the folder that holds `venv/` and `node_modules/`.
-pub fn clients() -> Result<PathBuf> {
-    let folder = cargo::target_dir().join("clients");
-    install_once(&folder.join("venv"), &PYTHON_CLIENTS, pip_install)?;
+/// The folder of `venv/` and `node_modules/`.
+pub fn clients_dir() -> PathBuf {
+    cargo::target_dir().join("clients")
+}
+
+pub fn install_python_clients() -> Result<()> {
+    install_once(&clients_dir().join("venv"), &PYTHON_CLIENTS, pip_install)
+}
+
+pub fn install_node_client() -> Result<()> {
     machine::ensure_programs(&[("node", "nodejs"), ("npm", "npm")])?;
-    install_once(&folder.join("node_modules"), &NODE_CLIENTS, |_, packages| {
+    install_once(&clients_dir().join("node_modules"), &NODE_CLIENTS, |_, packages| {
         let options = ["install", "--no-save", "--no-audit", "--no-fund", "--ignore-scripts"];
-        Command::new("npm").args(options).arg("--prefix").arg(&folder).args(packages).succeed()
-    })?;
-    Ok(folder)
+        Command::new("npm")
+            .args(options)
+            .arg("--prefix")
+            .arg(clients_dir())
+            .args(packages)
+            .succeed()
+    })
 }
 
 /// Adds `rustfmt` or `clippy` to a toolchain that was installed without it.
