@@ -100,6 +100,7 @@ impl Controller {
         if let Ok(host) = &self.0.microvm {
             host.jailer.shut_down().await;
         }
+        self.0.snapshots.settle().await;
         self.0.snapshots.collect().await;
     }
 }

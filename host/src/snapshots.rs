@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use tokio::sync::RwLock;
 use warmfork_snapshots::{Blob, Manifest, Snapshot, Store};
 
 use crate::{Config, Engine, Error, ErrorCode, blocking, lock};
@@ -15,6 +16,8 @@ pub struct Snapshots {
     store: Arc<Store>,
     /// Memory files that this process has already brought into the page cache.
     prefetched: Arc<Mutex<HashSet<PathBuf>>>,
+    /// Shared by work on the store, which runs to its end even if its caller leaves.
+    working: Arc<RwLock<()>>,
 }
 
 /// A snapshot, as it is listed.
@@ -84,7 +87,7 @@ impl Snapshots {
                 format!("{error}. Fix: grant access, or name another folder with --data-dir");
             Error::new(ErrorCode::Unavailable, message)
         })?;
-        Ok(Self { store: Arc::new(store), prefetched: Arc::default() })
+        Ok(Self { store: Arc::new(store), prefetched: Arc::default(), working: Arc::default() })
     }
 
     /// Every snapshot, by tag, the damaged ones included.
@@ -173,6 +176,11 @@ impl Snapshots {
         Ok(Lease { snapshot: Some(self.with_store(load).await?), store: self.store.clone() })
     }
 
+    /// Waits for work that its callers left, so that its files can be collected.
+    pub(crate) async fn settle(&self) {
+        drop(self.working.write().await);
+    }
+
     /// Gives back the space of files that nothing needs any more.
     pub(crate) async fn collect(&self) {
         if let Err(error) = self.with_store(Store::collect).await {
@@ -184,8 +192,8 @@ impl Snapshots {
         &self,
         work: impl FnOnce(&Store) -> Result<T, warmfork_snapshots::Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let store = self.store.clone();
-        blocking(move || work(&store)).await.map_err(Error::of_store)
+        let (store, working) = (self.store.clone(), self.working.clone().read_owned().await);
+        blocking(move || (work(&store), working)).await.0.map_err(Error::of_store)
     }
 }
 

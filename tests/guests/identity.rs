@@ -52,12 +52,13 @@ fn check_kernel_reseeding(world: &World, tag: &str, has_vmgenid: bool) {
     let driver = parent.sh("ls /sys/bus/platform/drivers");
     assert_eq!(driver.contains("vmgenid"), has_vmgenid, "{driver}");
     parent.python(
-        "import os\nname, rounds = os.uname().nodename, 0\nos.mkfifo('/tmp/draws')\n\
+        "import os\nname, rounds = os.uname().nodename, 0\nos.mkfifo('/tmp/draws'); looping, say = os.pipe()\n\
          if os.fork() == 0:\n\
          \x20   while os.uname().nodename == name:\n\
-         \x20       rounds += 1; os.urandom(8)\n\
+         \x20       rounds += 1; os.urandom(8); rounds == 9 and os.write(say, b'!')\n\
          \x20   first = os.urandom(8).hex(), open('/proc/sys/kernel/random/uuid').read().strip()\n\
-         \x20   open('/tmp/draws', 'w').write(f'{rounds} {first[0]} {first[1]}'); os._exit(0)",
+         \x20   open('/tmp/draws', 'w').write(f'{rounds} {first[0]} {first[1]}'); os._exit(0)\n\
+         os.read(looping, 1)",
     );
     let tag = parent.branch();
     drop(parent);

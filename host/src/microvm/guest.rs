@@ -157,7 +157,12 @@ impl Guest {
         let capture = async {
             self.command(Request::Freeze, self.patience).await?;
             let _suspended = self.agent.suspend().await;
-            Ok(self.vm.capture().await?)
+            let captured =
+                self.within(120 * self.patience, async { Ok(self.vm.capture().await?) }).await;
+            if let Err(CallError::Silent(_)) = captured {
+                self.jail().kill_as_lost("the monitor hung while it took a snapshot");
+            }
+            captured
         };
         let captured = capture.await;
         // The guest's clock may have stood still too. It is thawed whatever becomes of that.

@@ -27,7 +27,9 @@ def tool(name, **arguments):
 
 
 client = {"name": "test", "version": "1"}
-send("initialize", {"protocolVersion": "2025-03-26", "capabilities": {}, "clientInfo": client}, id=0)
+send(
+    "initialize", {"protocolVersion": "2025-03-26", "capabilities": {}, "clientInfo": client}, id=0
+)
 send("notifications/initialized", {})
 
 assert default in [snapshot["tag"] for snapshot in tool("list_snapshots")]

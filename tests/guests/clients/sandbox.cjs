@@ -3,7 +3,7 @@ const assert = require("node:assert/strict");
 const path = require("node:path");
 
 async function main() {
-  const folder = path.join(process.env.WARMFORK_TEST_CLIENTS, "node_modules/@deeplethe/forkd");
+  const folder = process.env.CLIENT_PACKAGE;
   const entry = path.join(folder, require(path.join(folder, "package.json")).main);
   const { Controller, Sandbox } = await import(entry);
   const snapshotTag = process.argv[2];

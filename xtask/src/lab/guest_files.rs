@@ -60,7 +60,7 @@ pub fn mount_extra(image: &Path, job: &mut Script) -> Result<()> {
         "/bin/tar".into(),
         "-C".into(),
         "/lab".into(),
-        "-xf".into(),
+        "-xmf".into(),
         folder.join("image.tar"),
     ]);
     job.step(["mount".into(), "--bind".into(), Path::new("/lab").join(name), image.into()]);

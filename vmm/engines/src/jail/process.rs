@@ -140,6 +140,11 @@ impl Jail {
         self.killer.kill(Cause::Killed);
     }
 
+    /// Ends a VM whose monitor has broken down without stopping.
+    pub fn kill_as_lost(&self, reason: &str) {
+        self.killer.kill(Cause::Lost(reason.into()));
+    }
+
     /// Ends a VM whose guest has broken down without stopping.
     pub fn kill_as_crashed(&self) {
         self.killer.kill(Cause::GuestCrashed);

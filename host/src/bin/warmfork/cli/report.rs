@@ -7,8 +7,8 @@ use warmfork::Stream;
 use crate::rest::wire::{Ending, EvalReply, ExecReply, Outcome};
 use crate::text;
 
-/// Writes the code's own bytes, with `label` before each line.
-pub fn write(stream: Stream, bytes: &[u8], label: &str) {
+/// Writes the code's own bytes, with `label` before each line. Returns whether anyone still reads.
+pub fn write(stream: Stream, bytes: &[u8], label: &str) -> bool {
     let mut target: Box<dyn Write> = match stream {
         Stream::Stdout => Box::new(io::stdout().lock()),
         Stream::Stderr => Box::new(io::stderr().lock()),
@@ -21,7 +21,7 @@ pub fn write(stream: Stream, bytes: &[u8], label: &str) {
             )
         }),
     };
-    let _ = written.and_then(|()| target.flush());
+    written.and_then(|()| target.flush()).is_ok()
 }
 
 pub fn value(reply: &EvalReply, label: &str) {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
+use rustix::process::{Signal, getpid, kill_process};
 use serde_json::json;
 use warmfork::{Config, Eval, Exec, Execution, Fork, Limits, Sandbox, Stream};
 
@@ -81,8 +82,9 @@ impl Arguments {
         let limits = Limits::default().timeout(timeout).output_bytes(self.max_output_bytes);
         let streams = self.streams();
         let show = move |stream: Stream, bytes: &[u8]| {
-            if streams {
-                report::write(stream, bytes, "");
+            if streams && !report::write(stream, bytes, "") {
+                // As in `warmfork run -- yes | head`, which would otherwise never end.
+                let _ = kill_process(getpid(), Signal::TERM);
             }
         };
         let eval = match (&self.code, &self.file) {
