@@ -18,9 +18,11 @@ use crate::{Controller, Engine, Error, ErrorCode, Eval, Limits, SnapshotInfo, bl
 
 /// - `reboot=k panic=-1`: a guest that crashes stops at once, and its monitor exits.
 /// - `init_on_alloc=0 transparent_hugepage=never`: both would dirty pages that children share.
+/// - `psi=0 nowatchdog audit=0`: so would their timers and records, in a guest that is idle.
 /// - The rest spares the boot from probing for hardware that is not there.
 const KERNEL_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 init_on_alloc=0 \
-    transparent_hugepage=never pci=off i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd \
+    transparent_hugepage=never psi=0 nowatchdog audit=0 \
+    pci=off i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd \
     cryptomgr.notests no_timer_check";
 const MAX_EXTRA_KERNEL_ARGS_BYTES: usize = 1024;
 /// CPython rewrites its bytecode over a function's first calls.
@@ -244,6 +246,7 @@ impl Core {
                 rehearse(&guest, &identity).await?;
             }
             (build.progress)("taking the snapshot");
+            guest.command(Request::Settle, self.config.limit(60)).await?;
             guest.capture().await
         };
         let captured = work.await;
@@ -269,6 +272,10 @@ impl Core {
 async fn rehearse(guest: &Guest, identity: &Identity) -> Result<(), CallError> {
     let limits = Limits::default().timeout(guest.patience).for_agent(guest.patience);
     let limits = limits.map_err(|error| CallError::Failed(error.to_string()))?;
+    for argv in [vec!["true"], vec!["sh", "-c", ":"]] {
+        let argv = argv.into_iter().map(Into::into).collect();
+        guest.run(Request::Exec { argv, limits }, limits.timeout, None).await?;
+    }
     for source in ["[0.0] * 2", "pass"].repeat(REHEARSALS) {
         guest.renew(identity, guest.patience).await?;
         guest
@@ -278,10 +285,6 @@ async fn rehearse(guest: &Guest, identity: &Identity) -> Result<(), CallError> {
                 None,
             )
             .await?;
-    }
-    for argv in [vec!["true"], vec!["sh", "-c", ":"]] {
-        let argv = argv.into_iter().map(Into::into).collect();
-        guest.run(Request::Exec { argv, limits }, limits.timeout, None).await?;
     }
     Ok(())
 }

@@ -60,7 +60,9 @@ pub enum Stream {
 
 /// Is given a call's output as it arrives.
 #[derive(Clone)]
-pub(crate) struct Listener(pub Arc<dyn Fn(Stream, &[u8]) + Send + Sync>);
+pub(crate) struct Listener(pub Arc<OnOutput>);
+
+type OnOutput = dyn Fn(Stream, &[u8]) + Send + Sync;
 
 impl fmt::Debug for Listener {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {

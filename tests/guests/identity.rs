@@ -31,6 +31,10 @@ pub fn seeds_can_be_kept_and_hooks_run(world: &World) {
     assert_eq!(kept[0].python(globals), seeded);
     assert_ne!(renewed.python(globals), seeded);
     assert_eq!(kept[0].python("cloned.random()"), renewed.python("cloned.random()"));
+    // numpy makes normal deviates in pairs, and keeps the second.
+    renewed.python("np.random.normal()");
+    let children = world.daemon().fork_many(&renewed.branch(), 2);
+    assert_all_differ(children.iter().map(|child| child.python("np.random.normal()")));
     assert_all_differ(
         [&parent, &kept[0], &renewed].map(|sandbox| sandbox.python("hooked.random()")),
     );

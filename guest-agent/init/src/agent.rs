@@ -130,6 +130,10 @@ impl Agent {
             Request::Freeze => host.reply(caller, done(workload.set_frozen(true))),
             Request::Thaw => host.reply(caller, done(workload.set_frozen(false))),
             Request::SetClock(now) => host.reply(caller, done(set_clock(now))),
+            Request::Settle => {
+                crate::boot::settle();
+                host.reply(caller, Reply::Done);
+            }
             Request::Renew(renewal) => match self.renew_guest(&renewal) {
                 Ok(()) => self.interpreter.renew(caller, &renewal, &mut self.host),
                 failure => self.host.reply(caller, done(failure)),

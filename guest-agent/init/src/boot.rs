@@ -11,10 +11,16 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount, mount_move};
 use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{MembarrierCommand, membarrier};
 
 /// The agent's own files. They live in memory, so renewing them touches no disk.
 pub const AGENT_DIR: &str = "/dev/.warmfork";
 const ROOT_DEVICE: &str = "/dev/vda";
+/// Periodic work that would dirty pages in every idle child.
+const QUIET_SETTINGS: [(&str, &str); 2] =
+    [("vm/compaction_proactiveness", "0"), ("vm/stat_interval", "120")];
+/// Freeing a cgroup or a process takes several RCU grace periods in a row.
+const SETTLING_GRACE_PERIODS: usize = 8;
 
 pub fn prepare_guest() -> Result<()> {
     mount_at("/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")?;
@@ -22,9 +28,20 @@ pub fn prepare_guest() -> Result<()> {
     switch_root()?;
     mount_kernel_filesystems()?;
     fs::create_dir_all(AGENT_DIR)?;
+    for (setting, value) in QUIET_SETTINGS {
+        let _ = fs::write(Path::new("/proc/sys").join(setting), value);
+    }
     raise_loopback().context("bringing up the loopback interface")?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(65536), maximum: Some(1 << 20) })?;
     Ok(())
+}
+
+/// Finishes the kernel's deferred work, which each child would otherwise repeat.
+pub fn settle() {
+    rustix::fs::sync();
+    for _ in 0..SETTLING_GRACE_PERIODS {
+        let _ = membarrier(MembarrierCommand::Global);
+    }
 }
 
 fn load_modules() -> Result<()> {
@@ -42,8 +59,10 @@ fn load_modules() -> Result<()> {
 
 fn switch_root() -> Result<()> {
     fs::create_dir_all("/image")?;
-    // Zeroing inode tables in the background would write to every child's disk.
-    mount(ROOT_DEVICE, "/image", "ext4", MountFlags::NOATIME, c"noinit_itable").context(
+    // In the background, ext4 would zero inode tables and load bitmaps in every child. Kernels
+    // before 5.13 do not know the second option.
+    let mount_with = |options| mount(ROOT_DEVICE, "/image", "ext4", MountFlags::NOATIME, options);
+    mount_with(c"noinit_itable,no_prefetch_block_bitmaps").or_else(|_| mount_with(c"noinit_itable")).context(
         "mounting the root filesystem (the kernel needs ACPI, virtio-mmio, virtio-blk and ext4)",
     )?;
     fs::create_dir_all("/image/dev")?;

@@ -35,6 +35,7 @@ AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 RUNNER_PID = os.getpid()
 user_module = types.ModuleType("__main__")
 fork_hooks: list[Callable[[], object]] = []
+numpy_seeders: list[NumpySeeder] = []
 side_lock = _thread.allocate_lock()
 # The ticket of each thread that is running user code, and may be interrupted.
 running: dict[int, int] = {}
@@ -92,6 +93,42 @@ def encode(text: str, limit: int) -> bytes:
     return text[:limit].encode("utf-8", "backslashreplace")[:limit]
 
 
+class NumpySeeder:
+    """Reseeds numpy's global generator.
+
+    `numpy.random.seed` would dirty some 80 pages in each child. So while nothing has been drawn
+    since the last seeding, the generator's key is replaced in place.
+    """
+
+    KEY_WORDS = 624
+
+    def __init__(self, module: Any) -> None:
+        self.seed, self.owner = module.seed, module.mtrand._rand
+        self.generator = self.current_generator()
+        self.state: memoryview | None = None
+        self.untouched = b""
+        if type(self.generator).__name__ == "MT19937":
+            key, position = module.get_state()[1:3]
+            words = importlib.import_module("ctypes").c_uint32 * (self.KEY_WORDS + 1)
+            state = memoryview(words.from_address(self.generator.ctypes.state_address)).cast("B")
+            # The layout is numpy's own business, so it is used only if it is seen to hold.
+            if state == key.tobytes() + LENGTH.pack(position):
+                self.state = state
+
+    def current_generator(self) -> Any:
+        return getattr(self.owner, "_bit_generator", None)
+
+    def reseed(self, entropy: bytes) -> None:
+        state = self.state if self.current_generator() is self.generator else None
+        if state is not None and state[-16:] == self.untouched:
+            state[:-4] = os.urandom(4 * self.KEY_WORDS)
+        else:
+            # This also drops a normal deviate that an earlier draw has left in store.
+            self.seed(memoryview(entropy).cast("I"))
+        if state is not None:
+            self.untouched = bytes(state[-16:])
+
+
 def warm(ticket: int, modules: list[bytes]) -> bytes:
     names = user_module.__dict__
     if importlib.util.find_spec("numpy"):
@@ -112,9 +149,10 @@ def renew(ticket: int, fields: list[bytes]) -> bytes:
     os.environb[b"HOSTNAME"] = os.environb[b"WARMFORK_SANDBOX_ID"] = sandbox_id
     if entropy:
         random.seed(int.from_bytes(entropy[:16], "little"))
-        numpy_random = sys.modules.get("numpy.random")
-        if numpy_random:
-            numpy_random.seed(memoryview(entropy[16:]).cast("I"))
+        if not numpy_seeders and "numpy.random" in sys.modules:
+            numpy_seeders.append(NumpySeeder(sys.modules["numpy.random"]))
+        for seeder in numpy_seeders:
+            seeder.reseed(entropy[16:])
     openssl = sys.modules.get("_ssl")
     if openssl:
         openssl.RAND_add(os.urandom(48), 48.0)

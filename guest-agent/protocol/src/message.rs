@@ -32,6 +32,8 @@ pub enum Request {
     Renew(Renewal),
     /// Sets the wall clock to this time since the Unix epoch.
     SetClock(Duration),
+    /// Waits for the guest kernel's deferred work, ahead of a snapshot with many children.
+    Settle,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -210,7 +210,9 @@ impl Session {
         while let Some(incoming) = self.link.receive()? {
             let Incoming::Message(Response { id, reply }) = incoming else { continue };
             let Reply::Output(stream, mut bytes) = reply else {
-                self.pending.remove(&id).map(|pending| pending.replies.send(reply));
+                if let Some(pending) = self.pending.remove(&id) {
+                    let _ = pending.replies.send(reply);
+                }
                 continue;
             };
             if let Some(Pending { replies, room }) = self.pending.get_mut(&id) {

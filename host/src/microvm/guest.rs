@@ -184,7 +184,7 @@ impl Guest {
         self.within(4 * self.patience, set).await
     }
 
-    async fn command(&self, request: Request, limit: Duration) -> Result<(), CallError> {
+    pub async fn command(&self, request: Request, limit: Duration) -> Result<(), CallError> {
         match self.call(request, limit, |_, _| {}).await? {
             Reply::Done => Ok(()),
             _ => Err(wrong_answer()),

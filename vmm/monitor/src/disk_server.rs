@@ -56,6 +56,8 @@ pub fn spawn(fuse: OwnedFd, files: Vec<OwnedFd>, owner: Owner) -> Result<()> {
     kept.push(libc::STDERR_FILENO);
     close_all_but(kept);
     let _ = rustix::thread::set_name(c"warmfork-disk");
+    // The first byte in a large buffer would otherwise cost 2 MiB.
+    let _ = rustix::thread::disable_transparent_huge_pages(true);
     let file = DiskFile { disk: Mutex::new(disk), owner, confined: Once::new() };
     let served =
         Session::from_fd(file, fuse, SessionACL::All, Config::default()).and_then(Session::run);
