@@ -153,12 +153,30 @@ impl Controller {
         built
     }
 
-    /// The tag of the default Python snapshot, which is built on first use.
+    /// The tag of the default Python snapshot, which is built on first use, and again if it no
+    /// longer runs here.
     pub async fn default_snapshot(
         &self,
         progress: impl Fn(&str) + Send + Sync + 'static,
     ) -> Result<String, Error> {
         let (tag, engine) = self.0.default_tag().await?;
+        let snapshots = self.snapshots();
+        let runs_here =
+            async { self.0.microvm()?.engine_for(&*snapshots.lease(&tag).await?).await };
+        match runs_here.await {
+            Ok(_) => return Ok(tag),
+            Err(error)
+                if matches!(
+                    error.code(),
+                    ErrorCode::SnapshotDamaged | ErrorCode::SnapshotIncompatible
+                ) =>
+            {
+                progress(&format!("{error}; building it again"));
+                // Another process may have done so first.
+                let _ = snapshots.delete(&tag).await;
+            }
+            Err(_) => {}
+        }
         match self.build(Build::new(&tag).engine(engine).on_progress(progress)).await {
             Err(error) if error.code() != ErrorCode::SnapshotExists => Err(error),
             _ => Ok(tag),

@@ -118,7 +118,12 @@ pub struct Eval {
 impl Eval {
     /// Statements, an expression, or both. A last expression gives [`Execution::value`].
     pub fn cell(source: impl Into<String>) -> Self {
-        let program = Program { source: source.into(), file_name: None, variables: String::new() };
+        let program = Program {
+            source: source.into(),
+            file_name: None,
+            variables: String::new(),
+            is_last: false,
+        };
         Self { program, limits: Limits::default(), listener: None }
     }
 
@@ -127,6 +132,13 @@ impl Eval {
         let mut script = Self::cell(source);
         script.program.file_name = Some(file_name.into());
         script
+    }
+
+    /// Ends as a Python process does: waits for the code's threads, and runs its exit handlers.
+    /// Use it only for a sandbox's last call.
+    pub fn last(mut self) -> Self {
+        self.program.is_last = true;
+        self
     }
 
     /// Replaces the default limits.
@@ -140,7 +152,7 @@ impl Eval {
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        let Program { source, file_name, variables } = &self.program;
+        let Program { source, file_name, variables, .. } = &self.program;
         check_range("the code's size in bytes", source.len(), 0..=MAX_CODE_BYTES)?;
         check_range("the file name's length", file_name.as_ref().map_or(1, String::len), 1..=4096)?;
         check_range("the variables' size in bytes", variables.len(), 0..=MAX_VARIABLES_BYTES)

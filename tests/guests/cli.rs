@@ -32,6 +32,9 @@ pub fn run_passes_on_the_exit_status(world: &World) {
     run(&["-c", "raise SystemExit(3)"]).fails(3, &[]);
     run(&["--timeout", "1", "-c", "while True: pass"]).fails(124, &["time limit"]);
 
+    let late = "import atexit, threading; atexit.register(print, 'bye'); threading.Timer(0.5, print, ['late']).start()";
+    assert_eq!(run(&["-c", late]).ok(), "late\nbye\n");
+
     // As a Windows editor saves it.
     let script = folder.path().join("script.py");
     std::fs::write(

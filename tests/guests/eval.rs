@@ -51,7 +51,14 @@ pub fn statements_keep_their_names_and_print(world: &World) {
         ),
         "True"
     );
-    assert_eq!(sandbox.python("child = os.fork()\nchild and os.waitpid(child, 0)[1]"), "0");
+    assert_eq!(
+        sandbox.python("child = os.fork() or sys.exit(3)\nos.waitpid(child, 0)[1] >> 8"),
+        "3"
+    );
+    sandbox.python(
+        "import asyncio\nawait asyncio.sleep(0)\ntask = asyncio.create_task(asyncio.sleep(0.1, 5))",
+    );
+    assert_eq!(sandbox.python("await task"), "5");
     assert_eq!(sandbox.python("x"), "6");
 }
 

@@ -4,9 +4,12 @@ use std::thread;
 
 use rustix::process::Signal;
 use serde_json::json;
-use warmfork_tests::{Daemon, Sandbox, assert_fields, eventually, is_alive, signal};
+use warmfork_tests::{
+    Daemon, Sandbox, assert_fields, children_of, eventually, is_alive, memory_limit, scratch,
+    signal, tool,
+};
 
-use crate::world::World;
+use crate::world::{World, needs_root, text};
 
 fn during_a_long_command(sandbox: &Sandbox, disturb: impl FnOnce()) -> warmfork_tests::Reply {
     thread::scope(|scope| {
@@ -39,6 +42,60 @@ pub fn a_killed_vm_is_lost_and_never_an_exit_code(world: &World) {
     reply.refuses(404, "sandbox_not_found", "was deleted");
 }
 
+pub fn a_hung_monitor_is_lost_and_a_wedged_guest_is_not(world: &World) {
+    // With the limits of real hardware, so that they pass in seconds.
+    let daemon = Daemon::start(Daemon::command(world.data_dir()).env("WARMFORK_TIME_SCALE", "1"));
+    let (hung, wedged) = (daemon.fork(&world.small()), daemon.fork(&world.small()));
+    signal(hung.pid(), Signal::STOP);
+    thread::scope(|scope| {
+        let call = scope.spawn(|| hung.post("exec", json!({"args": ["true"], "timeout_secs": 0})));
+        let freeze_the_agent =
+            "cd /sys/fs/cgroup; mkdir ice; echo 1 > ice/cgroup.procs; echo 1 > ice/cgroup.freeze";
+        let reply = wedged
+            .post("exec", json!({"args": ["sh", "-ec", freeze_the_agent], "timeout_secs": 5}));
+        assert_fields!(reply.json(200), {"outcome": "timeout"});
+        call.join().unwrap().refuses(500, "sandbox_lost", "the monitor stopped answering");
+    });
+    assert!(!is_alive(hung.pid()) && !is_alive(wedged.pid()));
+}
+
+pub fn a_full_host_disk_is_not_blamed_on_the_code(world: &World) {
+    needs_root();
+    let (folder, tag) = (scratch(), world.small());
+    // Overlays go in `run`, and snapshots stay where they are.
+    let run = folder.path().join("run");
+    std::fs::create_dir(&run).unwrap();
+    for name in ["blobs", "catalog.db"] {
+        std::os::unix::fs::symlink(world.data_dir().join(name), folder.path().join(name)).unwrap();
+    }
+    tool("mount", &["-t", "tmpfs", "-o", "size=1m", "small", text(&run)]);
+    let daemon = Daemon::start(&mut Daemon::command(folder.path()));
+    let reply = daemon
+        .fork(&tag)
+        .post("exec", json!({"args": ["sh", "-c", "yes | head -c 4M > /srv/big; sync /srv/big"]}));
+    drop(daemon);
+    tool("umount", &[text(&run)]);
+    reply.refuses(500, "sandbox_lost", "No space left");
+}
+
+pub fn a_killed_server_or_launcher_loses_only_its_sandboxes(world: &World) {
+    let daemon = Daemon::start(&mut Daemon::command(world.data_dir()));
+    let is_lost = |sandbox: &Sandbox| daemon.get(&sandbox.path()).json(200)["status"] == "lost";
+    let sandbox = daemon.fork(&world.small());
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", sandbox.pid())).unwrap();
+    let launcher = stat.rsplit_once(") ").unwrap().1.split(' ').nth(1).unwrap().parse().unwrap();
+    signal(launcher, Signal::KILL);
+    eventually("the sandbox is lost", || is_lost(&sandbox) && !is_alive(launcher));
+
+    let next = daemon.fork(&world.small());
+    assert_eq!(next.python("6 * 7"), "42");
+    for server in children_of(next.pid()) {
+        signal(server, Signal::KILL);
+        eventually("the sandbox is lost", || is_lost(&next));
+        next.post("ping", json!({})).refuses(500, "sandbox_lost", "disk server");
+    }
+}
+
 pub fn a_guest_out_of_memory_stays_reachable(world: &World) {
     let sandbox = world.daemon().fork(&world.small());
     sandbox.sh("for n in $(seq 16); do nice -n 15 sh -c 'while :; do :; done' & done");
@@ -60,10 +117,7 @@ pub fn a_memory_limit_below_the_guests_size_works(world: &World) {
         .remove(0);
     assert_fields!(sandbox.info, {"memory_limit_mib": 128});
     if rustix::process::geteuid().is_root() {
-        let cgroup = std::fs::read_to_string(format!("/proc/{}/cgroup", sandbox.pid())).unwrap();
-        let limit =
-            format!("/sys/fs/cgroup{}/memory.max", cgroup.trim().strip_prefix("0::").unwrap());
-        assert_eq!(std::fs::read_to_string(limit).unwrap().trim(), (128 << 20).to_string());
+        assert_eq!(memory_limit(sandbox.pid()), 128 << 20);
     }
     assert_eq!(sandbox.python("len(b'x' * (16 << 20))"), (16 << 20).to_string());
     assert_fields!(sandbox.eval("len(b'x' * (200 << 20))"), {"outcome": "out_of_memory", "interpreter_restarted": true});

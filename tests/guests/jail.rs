@@ -1,13 +1,15 @@
 //! What confines a monitor, for root and for a user who is only in the `kvm` group.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use tempfile::TempDir;
 
 use serde_json::{Value, json};
-use warmfork_tests::{Daemon, Finish, scratch, tool, warmfork};
+use warmfork_tests::{Daemon, Finish, children_of, memory_limit, scratch, tool, warmfork};
 
 use crate::world::{World, assert_all_differ, needs_root, skip_unless, text};
 
@@ -61,8 +63,7 @@ pub fn each_monitor_is_confined(world: &World) {
     assert_all_differ(pids.map(|pid| status(pid, "Uid")));
     assert_all_differ(pids.map(|pid| fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap()));
 
-    let helpers = fs::read_to_string(format!("/proc/{0}/task/{0}/children", pids[0])).unwrap();
-    let helpers: Vec<u32> = helpers.split_whitespace().map(|pid| pid.parse().unwrap()).collect();
+    let helpers = children_of(pids[0]);
     assert_eq!(
         helpers.len(),
         usize::from(world.engine == "firecracker"),
@@ -95,14 +96,19 @@ fn as_plain_user(mut command: Command, home: &Path) -> Command {
     command
 }
 
+/// The plain user's home, and a data folder in it with the small snapshot.
+fn plain_home(world: &World) -> (TempDir, PathBuf) {
+    let home = scratch();
+    let data_dir = home.path().join("data");
+    world.copy_snapshot(&world.small(), &data_dir);
+    tool("chown", &["-R", &PLAIN_UID.to_string(), text(home.path())]);
+    (home, data_dir)
+}
+
 /// Forks, writes, branches and forks again as a plain user. Returns the names of `doctor`'s
 /// warnings about the jail, and whether the monitor had namespaces of its own.
 fn try_as_plain_user(world: &World) -> (Vec<String>, bool) {
-    let (home, tag) = (scratch(), world.small());
-    let data_dir = home.path().join("data");
-    world.copy_snapshot(&tag, &data_dir);
-    tool("chown", &["-R", &PLAIN_UID.to_string(), text(home.path())]);
-
+    let ((home, data_dir), tag) = (plain_home(world), world.small());
     let daemon = Daemon::start(&mut as_plain_user(Daemon::command(&data_dir), home.path()));
     let source = daemon.fork_with(json!({"snapshot_tag": tag, "memory_limit_mib": 200})).remove(0);
     assert!(source.info["warning"].as_str().unwrap().contains("only inside the guest"));
@@ -140,6 +146,25 @@ fn needs_the_lab() {
 pub fn a_plain_user_gets_namespaces(world: &World) {
     needs_the_lab();
     assert_eq!(try_as_plain_user(world), (vec!["own_uid".into(), "cgroup".into()], true));
+}
+
+/// As under systemd's `Delegate=yes`, where the daemon starts in the one cgroup that is its own.
+pub fn a_plain_user_with_a_delegated_cgroup_gets_limits(world: &World) {
+    needs_the_lab();
+    let (home, data_dir) = plain_home(world);
+    let unit = format!("/sys/fs/cgroup/unit-{}", world.engine);
+    fs::create_dir(&unit).unwrap();
+    tool("chown", &["-R", &PLAIN_UID.to_string(), &unit]);
+    let members = fs::File::options().write(true).open(format!("{unit}/cgroup.procs")).unwrap();
+    let mut command = as_plain_user(Daemon::command(&data_dir), home.path());
+    // SAFETY: between fork and exec this makes one `write`, and allocates nothing.
+    unsafe { command.pre_exec(move || (&members).write_all(b"0")) };
+
+    let daemon = Daemon::start(&mut command);
+    let sandbox =
+        daemon.fork_with(json!({"snapshot_tag": world.small(), "memory_limit_mib": 200})).remove(0);
+    assert_eq!(sandbox.info.get("warning"), None, "{}", daemon.log());
+    assert_eq!(memory_limit(sandbox.pid()), 200 << 20);
 }
 
 pub fn a_plain_user_without_user_namespaces_is_told(world: &World) {

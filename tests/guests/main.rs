@@ -73,6 +73,9 @@ const TESTS: &[Test] = tests![
     ],
     faults: [
         a_killed_vm_is_lost_and_never_an_exit_code,
+        a_hung_monitor_is_lost_and_a_wedged_guest_is_not,
+        a_full_host_disk_is_not_blamed_on_the_code,
+        a_killed_server_or_launcher_loses_only_its_sandboxes,
         a_guest_out_of_memory_stays_reachable,
         a_memory_limit_below_the_guests_size_works,
         a_crash_or_a_shutdown_is_the_codes_doing,
@@ -81,6 +84,7 @@ const TESTS: &[Test] = tests![
     jail: [
         each_monitor_is_confined,
         a_plain_user_gets_namespaces,
+        a_plain_user_with_a_delegated_cgroup_gets_limits,
         a_plain_user_without_user_namespaces_is_told,
     ],
     rest: [

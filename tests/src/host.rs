@@ -43,6 +43,18 @@ pub fn is_alive(pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
 }
 
+pub fn children_of(pid: u32) -> Vec<u32> {
+    let list = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
+    list.split_whitespace().map(|pid| pid.parse().unwrap()).collect()
+}
+
+/// The `memory.max` of a process's cgroup.
+pub fn memory_limit(pid: u32) -> u64 {
+    let cgroup = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap();
+    let file = format!("/sys/fs/cgroup{}/memory.max", cgroup.trim().strip_prefix("0::").unwrap());
+    fs::read_to_string(file).unwrap().trim().parse().unwrap()
+}
+
 /// Signals a process that the test started, itself or through warmfork.
 pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();

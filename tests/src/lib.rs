@@ -12,7 +12,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 pub use daemon::Daemon;
-pub use host::{Footprint, is_alive, signal};
+pub use host::{Footprint, children_of, is_alive, memory_limit, signal};
 pub use http::{Api, Reply};
 pub use release::Release;
 pub use sandbox::Sandbox;

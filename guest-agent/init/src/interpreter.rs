@@ -4,22 +4,21 @@
 //! interrupt it. While that is busy, calls take the side lane and get a thread each.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, WaitStatus};
 use warmfork_protocol::{Ending, Exception, Limits, Program, Renewal, Reply, Status, Stream};
 
-use crate::boot::AGENT_DIR;
 use crate::cgroup::Workload;
 use crate::host::{Caller, Host};
-use crate::lane::{self, Lane, Message};
+use crate::lane::{self, Message};
 use crate::output::{Capture, OutputPipes};
-use crate::process::{Process, find_program, not_started};
+use crate::process::{not_started, plain_ending};
+use crate::runner::Runner;
 
-const RUNNER_SOURCE: &str = include_str!("runner.py");
-/// A real-time signal, which user code is unlikely to handle. `runner.py` has the same number.
-const INTERRUPT_SIGNAL: libc::c_int = 44;
+/// How many grace periods a restart may add to a call. The host waits for ten.
+const RESTART_GRACES: u32 = 7;
 const MAX_STARTUP_ERROR_BYTES: usize = 4096;
 
 #[derive(Default)]
@@ -33,14 +32,6 @@ pub struct Interpreter {
     loss_unreported: bool,
 }
 
-struct Runner {
-    process: Process,
-    /// The main lane, then the side lane. `None` once either has failed.
-    lanes: Option<[Lane; 2]>,
-    main_ticket: Option<u64>,
-    startup_errors: Vec<u8>,
-}
-
 struct Task {
     ticket: u64,
     work: Work,
@@ -50,8 +41,8 @@ enum Work {
     /// A restart has no caller.
     Warm(Option<Caller>),
     Renew(Caller),
-    /// Waits for a restart, whose time is not the code's.
-    Queued(Caller, Program, Limits),
+    /// Waits for a restart, whose time is not the code's, up to the instant given.
+    Queued(Caller, Program, Limits, Instant),
     Eval(Eval),
 }
 
@@ -62,6 +53,8 @@ struct Eval {
     deadline: Instant,
     grace: Duration,
     interrupted: bool,
+    /// The side lane has taken the interruption, so the interpreter's lock is not stuck.
+    heard: bool,
 }
 
 impl Interpreter {
@@ -104,7 +97,9 @@ impl Interpreter {
             return Capture::new(caller, 0).finish(host, ending, Duration::ZERO, false);
         }
         if self.tasks.iter().any(|task| matches!(task.work, Work::Warm(_))) {
-            self.tasks.push(Task { ticket: 0, work: Work::Queued(caller, program, limits) });
+            let latest = Instant::now() + limits.timeout + limits.grace * RESTART_GRACES;
+            self.tasks
+                .push(Task { ticket: 0, work: Work::Queued(caller, program, limits, latest) });
         } else {
             self.dispatch_eval(caller, program, limits);
         }
@@ -130,6 +125,7 @@ impl Interpreter {
     pub fn next_deadline(&self) -> Option<Instant> {
         let deadline = |task: &Task| match &task.work {
             Work::Eval(eval) => Some(eval.deadline),
+            Work::Queued(.., latest) => Some(*latest),
             _ => None,
         };
         self.tasks.iter().filter_map(deadline).min()
@@ -146,6 +142,14 @@ impl Interpreter {
 
     pub fn enforce_deadlines(&mut self, now: Instant, host: &mut Host) {
         let Some(runner) = &mut self.runner else { return };
+        self.tasks.retain(|task| {
+            let Work::Queued(caller, .., latest) = task.work else { return true };
+            if now >= latest {
+                let ending = Ending::NotStarted("the interpreter is still restarting".into());
+                Capture::new(caller, 0).finish(host, ending, Duration::ZERO, true);
+            }
+            now < latest
+        });
         let mut abandoned = Vec::new();
         for Task { ticket, work } in &mut self.tasks {
             let Work::Eval(eval) = work else { continue };
@@ -159,9 +163,9 @@ impl Interpreter {
             ) {
                 (false, true) => runner.interrupt_main_thread(),
                 (false, false) => runner.send(false, lane::INTERRUPT, *ticket, &[]),
-                (true, true) => runner.process.job.kill(),
                 // One stuck thread is no reason to take the interpreter from the other calls.
-                (true, false) => abandoned.push(*ticket),
+                (true, false) if eval.heard => abandoned.push(*ticket),
+                (true, _) => runner.process.job.kill(),
             }
         }
         abandoned.into_iter().for_each(|ticket| self.complete(ticket, Ending::TimedOut, host));
@@ -178,7 +182,13 @@ impl Interpreter {
         self.runner.as_ref().filter(|runner| runner.process.pid == pid)?;
         self.pump(host);
         let runner = self.runner.take()?;
-        let ending = runner.process.ending(status);
+        let ending = match runner.process.ending(status) {
+            // Its cgroup also counts kills of its subprocesses, in calls long past.
+            Ending::OutOfMemory if status.terminating_signal() != Some(libc::SIGKILL) => {
+                plain_ending(status)
+            }
+            ending => ending,
+        };
         let cpu_time = runner.process.job.cpu_time();
         let errors = String::from_utf8_lossy(&runner.startup_errors);
         let failure = format!("the Python interpreter stopped ({ending:?}) {errors}");
@@ -226,12 +236,14 @@ impl Interpreter {
             deadline: Instant::now() + limits.timeout,
             grace: limits.grace,
             interrupted: false,
+            heard: false,
         };
         let fields = [
             program.source.as_bytes(),
             program.file_name.as_deref().unwrap_or("").as_bytes(),
             program.variables.as_bytes(),
             &limits.output_bytes.to_le_bytes(),
+            if program.is_last { b"1" } else { b"" },
         ];
         self.dispatch(lane::EVAL, &fields, Work::Eval(eval));
     }
@@ -271,6 +283,7 @@ impl Interpreter {
                 };
                 eval.capture.forward(host, stream, message.bytes(1));
             }
+            (lane::INTERRUPT, Some(Work::Eval(eval))) => eval.heard = true,
             (lane::DONE, Some(Work::Warm(_))) => {
                 let version = |index| Some(message.text(index)).filter(|text| !text.is_empty());
                 self.status = Status { python_version: version(0), numpy_version: version(1) };
@@ -315,7 +328,8 @@ impl Interpreter {
                 }
                 let is_queued = |task: &mut Task| matches!(task.work, Work::Queued(..));
                 for task in self.tasks.extract_if(.., is_queued).collect::<Vec<_>>() {
-                    if let Work::Queued(caller, program, limits) = task.work {
+                    if let Work::Queued(caller, program, mut limits, latest) = task.work {
+                        limits.timeout = limits.timeout.min(latest - Instant::now());
                         self.dispatch_eval(caller, program, limits);
                     }
                 }
@@ -329,49 +343,5 @@ impl Eval {
     fn finish(self, host: &mut Host, ending: Ending, cpu_now: Duration, restarted: bool) {
         let ending = if self.interrupted { Ending::TimedOut } else { ending };
         self.capture.finish(host, ending, cpu_now.saturating_sub(self.cpu_at_start), restarted);
-    }
-}
-
-impl Runner {
-    fn spawn(sandbox_id: &str, workload: &mut Workload) -> io::Result<Self> {
-        let python = find_program("python3").or_else(|| find_program("python"));
-        let missing = || io::Error::new(io::ErrorKind::NotFound, "the image has no Python");
-        let script = format!("{AGENT_DIR}/runner.py");
-        std::fs::write(&script, RUNNER_SOURCE)?;
-        let ((main, main_end), (side, side_end)) = (Lane::new()?, Lane::new()?);
-        let argv = [python.ok_or_else(missing)?, script];
-        let process =
-            Process::spawn(&argv, sandbox_id, &[main_end.as_fd(), side_end.as_fd()], workload)?;
-        Ok(Self {
-            process,
-            lanes: Some([main, side]),
-            main_ticket: None,
-            startup_errors: Vec::new(),
-        })
-    }
-
-    fn send(&mut self, on_main: bool, kind: u8, ticket: u64, fields: &[&[u8]]) {
-        if let Some([main, side]) = &mut self.lanes {
-            if on_main { main } else { side }.send(kind, ticket, fields);
-        }
-    }
-
-    fn exchange(&mut self) -> Vec<Message> {
-        let mut messages = Vec::new();
-        let healthy = self.lanes.iter_mut().flatten().all(|lane| {
-            lane.flush();
-            lane.receive().map(|arrived| messages.extend(arrived)).is_some()
-        });
-        if !healthy {
-            // It is exiting, or has become another program. Its calls end when it is reaped.
-            self.lanes = None;
-        }
-        messages
-    }
-
-    fn interrupt_main_thread(&self) {
-        let pid = self.process.pid.as_raw_nonzero().get();
-        // SAFETY: `tgkill` takes no pointers, and the pid is that of a child not yet reaped.
-        unsafe { libc::syscall(libc::SYS_tgkill, pid, pid, INTERRUPT_SIGNAL) };
     }
 }

@@ -16,11 +16,11 @@ const MAX_BODY_BYTES: usize = 96 << 10;
 
 /// To the runner. Fields: the modules to import.
 pub const WARM: u8 = 1;
-/// To the runner. Fields: source, file name, variables, output limit.
+/// To the runner. Fields: source, file name, variables, output limit, whether it is the last.
 pub const EVAL: u8 = 2;
 /// To the runner. Fields: entropy, sandbox id.
 pub const RENEW: u8 = 3;
-/// To the runner, on the side lane, with the ticket of the call to interrupt.
+/// To the runner, on the side lane, with the ticket of the call to interrupt; and its echo.
 pub const INTERRUPT: u8 = 4;
 /// From the runner. Fields: stream number, bytes.
 pub const OUTPUT: u8 = 5;

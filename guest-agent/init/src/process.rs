@@ -67,14 +67,18 @@ impl Process {
             let error = io::Error::from_raw_os_error(i32::from_ne_bytes(errno));
             return not_started(&self.program, &error);
         }
-        match status.exit_status() {
-            Some(0) => Ending::Exited(0),
+        match plain_ending(status) {
+            Ending::Exited(0) => Ending::Exited(0),
             // A shell passes on its killed child's fate as a plain status.
             _ if self.job.ran_out_of_memory() => Ending::OutOfMemory,
-            Some(code) => Ending::Exited(code),
-            None => Ending::Signaled(status.terminating_signal().unwrap_or(0)),
+            ending => ending,
         }
     }
+}
+
+pub fn plain_ending(status: WaitStatus) -> Ending {
+    let signaled = Ending::Signaled(status.terminating_signal().unwrap_or(0));
+    status.exit_status().map_or(signaled, Ending::Exited)
 }
 
 pub fn not_started(program: &str, error: &io::Error) -> Ending {

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import _thread
 import ast
+import atexit
 import gc
 import importlib
 import importlib.util
@@ -17,6 +18,7 @@ import random
 import signal
 import struct
 import sys
+import threading
 import traceback
 import types
 from typing import Any, Callable, TextIO
@@ -36,6 +38,7 @@ RUNNER_PID = os.getpid()
 user_module = types.ModuleType("__main__")
 fork_hooks: list[Callable[[], object]] = []
 numpy_seeders: list[NumpySeeder] = []
+thread_state = threading.local()
 side_lock = _thread.allocate_lock()
 # The ticket of each thread that is running user code, and may be interrupted.
 running: dict[int, int] = {}
@@ -176,33 +179,62 @@ def compile_cell(source: str) -> tuple[types.CodeType | None, types.CodeType | N
 
 def run(code: types.CodeType) -> object:
     value = eval(code, user_module.__dict__)
-    if code.co_flags & CO_COROUTINE:
-        return importlib.import_module("asyncio").run(value)
-    return value
+    if not code.co_flags & CO_COROUTINE:
+        return value
+    # A thread keeps its loop, so that a task made in one cell can be awaited in the next.
+    loop = getattr(thread_state, "loop", None)
+    if loop is None:
+        loop = thread_state.loop = importlib.import_module("asyncio").new_event_loop()
+    task = loop.create_task(value)
+    try:
+        return loop.run_until_complete(task)
+    finally:
+        task.cancel()
+
+
+def run_script(source: str, file_name: str) -> None:
+    linecache.cache[file_name] = (len(source), None, source.splitlines(True), file_name)
+    sys.argv[0] = file_name
+    if not file_name.startswith("<"):
+        # multiprocessing, for one, reads the main module again from its file.
+        user_module.__file__ = os.path.join(os.path.dirname(__file__), "script.py")
+        with open(user_module.__file__, "w", encoding="utf-8") as copy:
+            copy.write(source)
+    run(compile(source, file_name, "exec", AWAIT, True))
 
 
 def evaluate(ticket: int, fields: list[bytes]) -> bytes:
-    source, file_name = fields[0].decode(), fields[1].decode()
-    if fields[2]:
-        user_module.__dict__.update(json.loads(fields[2]))
-    if file_name:
-        linecache.cache[file_name] = (len(source), None, source.splitlines(True), file_name)
-        user_module.__file__ = sys.argv[0] = file_name
-        run(compile(source, file_name, "exec", AWAIT, True))
-        return pack(DONE, ticket)
-    statements, expression = compile_cell(source)
-    if statements:
-        run(statements)
-    if not expression:
-        return pack(DONE, ticket)
-    # One byte over the limit tells the agent that the value was cut.
-    value = encode(repr(run(expression)), LENGTH.unpack(fields[3])[0] + 1)
-    return pack_output(ticket, VALUE, value) + pack(DONE, ticket)
+    source, file_name, variables, limit, is_last = fields
+    if variables:
+        user_module.__dict__.update(json.loads(variables))
+    try:
+        if file_name:
+            run_script(source.decode(), file_name.decode())
+            return pack(DONE, ticket)
+        statements, expression = compile_cell(source.decode())
+        if statements:
+            run(statements)
+        if not expression:
+            return pack(DONE, ticket)
+        # One byte over the limit tells the agent that the value was cut.
+        value = encode(repr(run(expression)), LENGTH.unpack(limit)[0] + 1)
+        return pack_output(ticket, VALUE, value) + pack(DONE, ticket)
+    finally:
+        if is_last and ticket in running.values():
+            threading._shutdown()  # type: ignore[attr-defined]
+            atexit._run_exitfuncs()
+
+
+def exit_status(error: BaseException) -> int | None:
+    if isinstance(error, SystemExit) and isinstance(error.code, (int, type(None))):
+        return (error.code or 0) & 0xFF
+    return None
 
 
 def describe(ticket: int, error: BaseException) -> bytes:
-    if isinstance(error, SystemExit) and isinstance(error.code, (int, type(None))):
-        return pack(DONE, ticket, b"%d" % ((error.code or 0) & 0xFF))
+    status = exit_status(error)
+    if status is not None:
+        return pack(DONE, ticket, b"%d" % status)
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
@@ -217,7 +249,7 @@ def describe(ticket: int, error: BaseException) -> bytes:
 
 
 def answer(kind: int, ticket: int, fields: list[bytes]) -> bytes:
-    thread = _thread.get_ident()
+    thread, status = _thread.get_ident(), 0
     try:
         try:
             running[thread] = ticket
@@ -226,6 +258,11 @@ def answer(kind: int, ticket: int, fields: list[bytes]) -> bytes:
             running.pop(thread, None)
     except BaseException as error:
         reply = describe(ticket, error)
+        if os.getpid() != RUNNER_PID:
+            chosen = exit_status(error)
+            status = 1 if chosen is None else chosen
+            if chosen is None:
+                traceback.print_exc()
     if kind == EVAL:
         for stream in sys.stdout, sys.stderr:
             try:
@@ -234,7 +271,7 @@ def answer(kind: int, ticket: int, fields: list[bytes]) -> bytes:
                 pass
     if os.getpid() != RUNNER_PID:
         # The code forked, and this copy must not answer for the runner.
-        os._exit(0)
+        os._exit(status)
     return reply
 
 
@@ -286,6 +323,8 @@ def serve_side_lane() -> None:
         try:
             if kind == INTERRUPT:
                 interrupt_side(ticket)
+                with side_lock:
+                    send(SIDE_LANE, pack(INTERRUPT, ticket))
             else:
                 _thread.start_new_thread(answer_on_side, (kind, ticket, fields))
         except Exception as error:

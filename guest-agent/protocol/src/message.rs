@@ -52,6 +52,8 @@ pub struct Program {
     pub file_name: Option<String>,
     /// A JSON object of globals to set first, or nothing.
     pub variables: String,
+    /// Ends as a Python process does: waits for its threads, and runs its exit handlers.
+    pub is_last: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

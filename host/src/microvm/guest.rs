@@ -33,7 +33,8 @@ pub(crate) struct Identity {
 pub(crate) struct Guest {
     vm: Arc<dyn Vm>,
     agent: Agent,
-    capturing: Mutex<()>,
+    /// The time that captures have taken. Held during one.
+    capturing: Mutex<Duration>,
     /// How long the agent may take over something that it does at once.
     pub patience: Duration,
 }
@@ -48,7 +49,7 @@ impl Guest {
     ) -> Result<Self, CallError> {
         let (vm, patience): (Arc<dyn Vm>, _) = (vm.into(), config.limit(5));
         let (agent, connected) = Agent::start(vm.clone(), patience);
-        let guest = Self { vm, agent, capturing: Mutex::new(()), patience };
+        let guest = Self { vm, agent, capturing: Mutex::default(), patience };
         let limit = config.limit(30);
         let renew = async {
             // Only then is the time read.
@@ -91,7 +92,7 @@ impl Guest {
     }
 
     pub async fn status(&self, request: Request, limit: Duration) -> Result<Status, CallError> {
-        match self.call(request, limit, |_, _| {}).await? {
+        match self.within_running_time(limit, self.call(request, |_, _| {})).await? {
             Reply::Status(status) => Ok(status),
             _ => Err(wrong_answer()),
         }
@@ -114,14 +115,15 @@ impl Guest {
             }
             output[stream as usize].extend(bytes);
         };
-        let (outcome, finished) = match self.call(request, timeout + 2 * self.patience, keep).await
+        let (outcome, finished) = match self
+            .within_running_time(timeout + 2 * self.patience, self.call(request, keep))
+            .await
         {
             Ok(Reply::Finished(finished)) => {
                 (Outcome::of_ending(finished.ending.clone()), Some(finished))
             }
             Ok(_) => return Err(wrong_answer()),
-            // Code that wedges its guest has still run past its limit.
-            Err(CallError::Silent(_)) => (Outcome::TimedOut, None),
+            Err(CallError::Silent(_)) => (self.end_silent_guest().await?, None),
             Err(CallError::Stopped(stop)) => match stop.cause {
                 Cause::GuestShutDown => (Outcome::GuestShutDown, None),
                 Cause::GuestCrashed => (Outcome::GuestCrashed, None),
@@ -153,7 +155,7 @@ impl Guest {
 
     /// Captures the guest with its user code frozen, and lets it run on. Await this to its end.
     pub async fn capture(&self) -> Result<Capture, CallError> {
-        let _alone = self.capturing.lock().await;
+        let (mut time_in_captures, started) = (self.capturing.lock().await, Instant::now());
         let capture = async {
             self.command(Request::Freeze, self.patience).await?;
             let _suspended = self.agent.suspend().await;
@@ -168,6 +170,7 @@ impl Guest {
         // The guest's clock may have stood still too. It is thawed whatever becomes of that.
         let clock = self.set_clock().await;
         let thawed = self.command(Request::Thaw, self.patience).await;
+        *time_in_captures += started.elapsed();
         captured.and_then(|capture| clock.and(thawed).map(|()| capture))
     }
 
@@ -185,30 +188,60 @@ impl Guest {
     }
 
     pub async fn command(&self, request: Request, limit: Duration) -> Result<(), CallError> {
-        match self.call(request, limit, |_, _| {}).await? {
+        match self.within(limit, self.call(request, |_, _| {})).await? {
             Reply::Done => Ok(()),
             _ => Err(wrong_answer()),
         }
     }
 
+    /// The agent has let a time limit pass, so only ending the VM can stop the code. Under a
+    /// healthy monitor, it is the code that has wedged its guest.
+    async fn end_silent_guest(&self) -> Result<Outcome, CallError> {
+        let checked =
+            self.within(self.patience, async { Ok(self.vm.check_monitor().await?) }).await;
+        match checked {
+            Ok(()) => self.jail().kill_as_crashed(),
+            Err(_) => self.jail().kill_as_lost("the monitor stopped answering"),
+        }
+        let stop = self.jail().stopped().await;
+        checked.map(|()| Outcome::TimedOut).map_err(|_| CallError::Stopped(stop))
+    }
+
     async fn call(
         &self,
         request: Request,
-        limit: Duration,
         mut on_output: impl FnMut(AgentStream, Vec<u8>),
     ) -> Result<Reply, CallError> {
         let mut replies = self.agent.send(request);
-        let answer = async {
-            loop {
-                match replies.recv().await {
-                    Some(Reply::Output(stream, bytes)) => on_output(stream, bytes),
-                    Some(Reply::Failed(reason)) => return Err(CallError::Failed(reason)),
-                    Some(reply) => return Ok(reply),
-                    None => return Err(CallError::Stopped(self.jail().stopped().await)),
-                }
+        loop {
+            match replies.recv().await {
+                Some(Reply::Output(stream, bytes)) => on_output(stream, bytes),
+                Some(Reply::Failed(reason)) => return Err(CallError::Failed(reason)),
+                Some(reply) => return Ok(reply),
+                None => return Err(CallError::Stopped(self.jail().stopped().await)),
+            }
+        }
+    }
+
+    /// Like [`Self::within`], but the time that captures take does not count.
+    async fn within_running_time<T>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = Result<T, CallError>>,
+    ) -> Result<T, CallError> {
+        let expired = async {
+            let (mut counted, mut remaining) = (*self.capturing.lock().await, limit);
+            while !remaining.is_zero() {
+                tokio::time::sleep(remaining).await;
+                let total = *self.capturing.lock().await;
+                remaining = total - std::mem::replace(&mut counted, total);
             }
         };
-        self.within(limit, answer).await
+        tokio::select! {
+            biased;
+            result = work => result,
+            () = expired => Err(CallError::Silent(limit)),
+        }
     }
 
     async fn within<T>(

@@ -45,6 +45,10 @@ impl MicroVmHost {
         if let Some(engine) = asked.or(self.config.engine) {
             return engine;
         }
+        if self.jailer.confinement().fuse.is_some() {
+            // Each Firecracker fork would copy its disk.
+            return Engine::Builtin;
+        }
         let config = self.config.clone();
         match blocking(move || find_firecracker(&config)).await {
             Ok(binary) if binary.has_seccomp_policy => Engine::Firecracker,

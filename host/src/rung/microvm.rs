@@ -99,7 +99,7 @@ impl ForkableSandbox for MicroVm {
             parent.state().ok_or_else(|| Error::invalid("that parent is another rung's"))?;
         let tools: String =
             env.tool_sources.iter().map(|(_, source)| format!("{source}\n")).collect();
-        let mut eval = Eval::script("<snippet>", tools.clone() + code).limits(env.limits);
+        let mut eval = Eval::script("<snippet>", tools.clone() + code).last().limits(env.limits);
         if !env.vars.is_empty() {
             eval.program.variables = serde_json::json!(env.vars).to_string();
         }

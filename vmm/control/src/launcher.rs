@@ -47,7 +47,8 @@ pub enum Walls {
 pub enum Program {
     /// The built-in monitor, in an empty root. Descriptor: its control channel.
     Builtin,
-    /// Firecracker. Descriptors: none, or those of a disk to serve at [`DISK_FILE`].
+    /// Firecracker. Descriptors: none; or, to serve a disk at [`DISK_FILE`], a socket that its
+    /// server holds open for as long as it works, and then the disk.
     Firecracker {
         executable: OsString,
         /// Shown at their own paths, for a build that is not static.

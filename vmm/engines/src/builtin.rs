@@ -151,6 +151,11 @@ impl Vm for BuiltinVm {
         await_acceptance(near).await.during(action)
     }
 
+    async fn check_monitor(&self) -> Result<(), Error> {
+        // This changes nothing in a guest that runs.
+        self.command("answer", Command::Resume, &[]).await
+    }
+
     async fn capture(&self) -> Result<Capture, Error> {
         let pause = self.command("pause the guest", Command::Pause, &[]);
         let resume = self.command("resume the guest", Command::Resume, &[]);

@@ -38,6 +38,9 @@ pub trait Vm: Send + Sync {
     /// Opens a stream to a vsock port on which the guest listens.
     async fn connect(&self, port: u32) -> Result<UnixStream, Error>;
 
+    /// Succeeds if the monitor answers, whatever state its guest is in. Not during a capture.
+    async fn check_monitor(&self) -> Result<(), Error>;
+
     /// Saves memory, disk and devices from one instant. The guest runs on, also after a failure.
     ///
     /// Every stream from [`Self::connect`] is dead afterwards, though it may not be closed.

@@ -3,6 +3,8 @@
 //! The server lives in its VM's jail, under the same uid and cgroup, and ends with it.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once};
 use std::time::{Duration, UNIX_EPOCH};
@@ -43,13 +45,14 @@ const ALLOWED_CALLS: &[libc::c_long] = &[
     libc::SYS_writev,
 ];
 
-/// Forks a server for the disk in `files` on the connection `fuse`.
-pub fn spawn(fuse: OwnedFd, files: Vec<OwnedFd>, owner: Owner) -> Result<()> {
+/// Forks a server on the connection `fuse`. `files` are its lifeline, and then the disk.
+pub fn spawn(fuse: OwnedFd, mut files: Vec<OwnedFd>, owner: Owner) -> Result<()> {
     let mut kept: Vec<RawFd> = files.iter().chain([&fuse]).map(AsRawFd::as_raw_fd).collect();
+    let lifeline = File::from(files.remove(0));
     let disk = CowDisk::from_files(files)?;
     // SAFETY: this process has one thread, so the child's copy of its memory is consistent.
     let pid = unsafe { libc::fork() };
-    ensure!(pid >= 0, std::io::Error::last_os_error());
+    ensure!(pid >= 0, io::Error::last_os_error());
     if pid > 0 {
         return Ok(());
     }
@@ -58,7 +61,7 @@ pub fn spawn(fuse: OwnedFd, files: Vec<OwnedFd>, owner: Owner) -> Result<()> {
     let _ = rustix::thread::set_name(c"warmfork-disk");
     // The first byte in a large buffer would otherwise cost 2 MiB.
     let _ = rustix::thread::disable_transparent_huge_pages(true);
-    let file = DiskFile { disk: Mutex::new(disk), owner, confined: Once::new() };
+    let file = DiskFile { disk: Mutex::new(disk), lifeline, owner, confined: Once::new() };
     let served =
         Session::from_fd(file, fuse, SessionACL::All, Config::default()).and_then(Session::run);
     if let Err(error) = &served {
@@ -97,11 +100,24 @@ fn install_filter() -> Result<()> {
 
 struct DiskFile {
     disk: Mutex<CowDisk>,
+    lifeline: File,
     owner: Owner,
     confined: Once,
 }
 
 impl DiskFile {
+    /// A range past the end is the guest's mistake. Any other failure is the host's, and is left
+    /// unanswered: the controller ends the VM, and no code is blamed for an I/O error.
+    fn refusal(&self, error: io::Error) -> Errno {
+        if error.kind() != io::ErrorKind::InvalidInput {
+            let _ = writeln!(&self.lifeline, ": the host's disk failed: {error}");
+            loop {
+                std::thread::park();
+            }
+        }
+        Errno::EINVAL
+    }
+
     fn disk(&self) -> MutexGuard<'_, CowDisk> {
         self.disk.lock().expect("a panic aborts this program")
     }
@@ -152,7 +168,7 @@ impl Filesystem for DiskFile {
         let mut bytes = vec![0; disk.size().saturating_sub(offset).min(size.into()) as usize];
         match disk.read_at(&mut bytes, offset) {
             Ok(()) => reply.data(&bytes),
-            Err(error) => reply.error(Errno::from(error)),
+            Err(error) => reply.error(self.refusal(error)),
         }
     }
 
@@ -170,7 +186,7 @@ impl Filesystem for DiskFile {
     ) {
         match self.disk().write_at(data, offset) {
             Ok(()) => reply.written(data.len() as u32),
-            Err(error) => reply.error(Errno::from(error)),
+            Err(error) => reply.error(self.refusal(error)),
         }
     }
 

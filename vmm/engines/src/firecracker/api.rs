@@ -17,7 +17,7 @@ pub(super) async fn call(
     path: &str,
     body: &Value,
 ) -> Result<(), Error> {
-    let body = body.to_string();
+    let body = if body.is_null() { String::new() } else { body.to_string() };
     let request = format!(
         "{method} {path} HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
         body.len()

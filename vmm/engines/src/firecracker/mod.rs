@@ -66,11 +66,16 @@ impl Firecracker {
                 .map(|word| word.to_string())
                 .collect(),
         };
-        let disk_files: Vec<_> = disk.0.iter().filter(|_| served).map(AsFd::as_fd).collect();
+        let (lifeline, servers_end) = UnixStream::pair().during("making a channel")?;
+        let disk_files = [servers_end.as_fd()].into_iter().chain(disk.0.iter().map(AsFd::as_fd));
+        let disk_files: Vec<_> = disk_files.filter(|_| served).collect();
         let log = Some(folder.make_pipe(LOG_PIPE).during("making Firecracker's log")?);
         let jail =
             self.jailer.launch(Launch { spec, program, files: &disk_files, log, judge }).await?;
         folder.leave_to_launcher();
+        if served {
+            jail.depend_on("disk server", lifeline);
+        }
         Ok(FirecrackerVm { jail, folder, disk, flat_disk, jailer: self.jailer.clone() })
     }
 
@@ -229,6 +234,10 @@ impl Vm for FirecrackerVm {
             await_acceptance(stream).await
         };
         connect.await.during("connect to the guest")
+    }
+
+    async fn check_monitor(&self) -> Result<(), Error> {
+        self.call("answer", "GET", "/", Value::Null).await
     }
 
     async fn capture(&self) -> Result<Capture, Error> {

@@ -16,12 +16,26 @@ pub(super) fn create_parent(name: &str) -> Result<PathBuf, String> {
     let parent = base.join(name);
     fs::create_dir(&parent)
         .map_err(|error| format!("cannot make {}: {error}", parent.display()))?;
-    for group in [&base, &parent] {
-        for controller in ["+memory", "+pids"] {
-            let _ = fs::write(group.join("cgroup.subtree_control"), controller);
-        }
+    let enable = |group: &Path, controller| {
+        fs::write(group.join("cgroup.subtree_control"), controller).is_ok()
+    };
+    // Alone, `pids` is accepted where there are processes, and then no child can be joined.
+    if enable(&base, "+memory") || step_aside(&base) && enable(&base, "+memory") {
+        enable(&base, "+pids");
+        enable(&parent, "+memory");
+        enable(&parent, "+pids");
     }
     Ok(parent)
+}
+
+/// A cgroup with processes cannot hand controllers down. In one that is ours alone, as systemd's
+/// `Delegate=yes` and a container give, this process moves to a leaf.
+fn step_aside(group: &Path) -> bool {
+    let (own_pid, leaf) = (std::process::id().to_string(), group.join("controller"));
+    fs::read_to_string(group.join("cgroup.procs")).is_ok_and(|members| members.trim() == own_pid)
+        && fs::create_dir_all(&leaf)
+            .and_then(|()| fs::write(leaf.join("cgroup.procs"), own_pid))
+            .is_ok()
 }
 
 pub(super) fn limits_memory(parent: &Path) -> bool {
@@ -32,15 +46,19 @@ pub(super) fn limits_memory(parent: &Path) -> bool {
 /// Removes a parent that its controller left behind, with its jails' empty cgroups.
 pub(super) fn remove_parent(parent: &Path) {
     if parent.starts_with(ROOT) {
-        for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
-            let _ = fs::remove_dir(entry.path());
-        }
+        remove_children(parent);
         let _ = fs::remove_dir(parent);
     }
 }
 
-/// The nearest cgroup above ours that we may add to. Ours holds processes, so it cannot hand
-/// controllers to children.
+/// Removes those of a parent's cgroups that are empty.
+pub(super) fn remove_children(parent: &Path) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let _ = fs::remove_dir(entry.path());
+    }
+}
+
+/// The nearest cgroup above ours that we may add to, or else our own.
 fn delegated() -> Result<PathBuf, String> {
     let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let own = membership.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();

@@ -1,20 +1,17 @@
-//! Owns the launcher, and knows how strong a jail this host and user allow.
+//! Hands out jails, as strong as this host and user allow.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::sync::Mutex;
 
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use warmfork_control::launcher::{self, LAUNCHER_ARGUMENT, Program, Setup, Walls};
+use warmfork_control::launcher::{self, Program, Walls};
 
+use super::launcher::Launcher;
 use super::{AsyncChannel, Cause, Exit, Jail, Verdict, cgroups};
 use crate::error::{During, Error};
 
@@ -55,10 +52,8 @@ pub struct Confinement {
     pub fuse: Option<Weakness>,
 }
 
-#[derive(Debug)]
 pub struct Jailer {
-    requests: AsyncChannel,
-    launcher: Mutex<Option<Child>>,
+    launcher: Launcher,
     directory: PathBuf,
     /// Locked for as long as the folder is in use.
     _claim: File,
@@ -69,7 +64,7 @@ pub struct Jailer {
 
 impl Jailer {
     /// Starts a launcher from `monitor`, the bytes of that program, with its files under `run_dir`.
-    pub async fn start(monitor: &[u8], run_dir: &Path) -> Result<Self, Error> {
+    pub async fn start(monitor: &'static [u8], run_dir: &Path) -> Result<Self, Error> {
         raise_descriptor_limit();
         let (directory, claim) = claim_directory(run_dir).during("making the jails' folder")?;
         let name = directory.file_name().unwrap_or_default().to_string_lossy();
@@ -81,16 +76,11 @@ impl Jailer {
             fs::write(directory.join(CGROUP_NOTE), cgroup.as_os_str().as_bytes())
                 .during("writing to the jails' folder")?;
         }
-        let (requests, launcher) = spawn_launcher(monitor).during("starting the launcher")?;
-        let setup =
-            Setup { directory: directory.clone().into(), cgroup: cgroup.clone().map(Into::into) };
-        requests.send(&setup, &[]).await.during("starting the launcher")?;
+        let launcher = Launcher::new(monitor, directory.clone(), cgroup.clone());
 
         let is_root = rustix::process::geteuid().is_root();
         let walls = if is_root { Walls::OwnUid } else { Walls::UserNamespace };
-        let launcher = Mutex::new(Some(launcher));
-        let mut jailer =
-            Self { requests, launcher, directory, _claim: claim, cgroup, walls, confinement };
+        let mut jailer = Self { launcher, directory, _claim: claim, cgroup, walls, confinement };
         if let Err(error) = jailer.find_limits().await {
             jailer.shut_down().await;
             return Err(error);
@@ -104,11 +94,7 @@ impl Jailer {
 
     /// Kills every jail, and waits until nothing of them is left.
     pub async fn shut_down(&self) {
-        self.requests.hang_up();
-        let launcher = self.launcher.lock().ok().and_then(|mut launcher| launcher.take());
-        if let Some(mut launcher) = launcher {
-            let _ = tokio::task::spawn_blocking(move || launcher.wait()).await;
-        }
+        self.launcher.shut_down().await;
     }
 
     /// A file on the data folder's filesystem that has no name, and so cannot be left behind.
@@ -134,7 +120,7 @@ impl Jailer {
         };
         let ours = [events_writer.as_fd(), console_writer.as_fd(), log_writer.as_fd()];
         let files = [&ours, launch.files].concat();
-        self.requests.send(&request, &files).await.during("asking the launcher for a jail")?;
+        self.launcher.send(&request, &files).await.during("asking the launcher for a jail")?;
         drop(events_writer);
         let cgroup = self.cgroup.as_ref().map(|parent| parent.join(&launch.spec.name));
         Jail::adopt(events, [console, log], cgroup, launch.judge).await
@@ -188,15 +174,6 @@ impl Jailer {
     }
 }
 
-impl Drop for Jailer {
-    fn drop(&mut self) {
-        self.requests.hang_up();
-        if let Some(mut launcher) = self.launcher.get_mut().ok().and_then(Option::take) {
-            std::thread::spawn(move || launcher.wait());
-        }
-    }
-}
-
 /// Each VM takes about ten descriptors, and services often start with 1,024.
 fn raise_descriptor_limit() {
     let allowed = getrlimit(Resource::Nofile).maximum;
@@ -236,24 +213,4 @@ fn claim_directory(run_dir: &Path) -> io::Result<(PathBuf, File)> {
     let claim = File::open(&directory)?;
     claim.lock()?;
     Ok((directory, claim))
-}
-
-/// Runs the program from sealed memory, which all of its jails then share.
-fn spawn_launcher(monitor: &[u8]) -> io::Result<(AsyncChannel, Child)> {
-    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    // Kernels before 6.3 know no `EXEC`, and need none.
-    let memory = memfd_create("warmfork-monitor", flags | MemfdFlags::EXEC)
-        .or_else(|_| memfd_create("warmfork-monitor", flags))?;
-    let mut program = File::from(memory);
-    program.write_all(monitor)?;
-    fcntl_add_seals(&program, SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW)?;
-    let (requests, far) = AsyncChannel::pair()?;
-    let child = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
-        .arg0("warmfork-monitor")
-        .arg(LAUNCHER_ARGUMENT)
-        .env_clear()
-        .stdin(far.as_fd().try_clone_to_owned()?)
-        .stdout(Stdio::null())
-        .spawn()?;
-    Ok((requests, child))
 }

@@ -3,6 +3,7 @@
 mod cgroups;
 mod channel;
 mod jailer;
+mod launcher;
 mod process;
 mod transcript;
 

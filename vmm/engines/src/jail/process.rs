@@ -9,6 +9,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rustix::process::{Signal, pidfd_send_signal};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::net::UnixStream;
 use tokio::sync::watch;
 use warmfork_control::launcher::Event;
 
@@ -140,6 +142,20 @@ impl Jail {
         self.killer.kill(Cause::Killed);
     }
 
+    /// Ends the VM when a process that serves it closes `lifeline`, or writes a reason to it.
+    /// The guest would otherwise see I/O errors, and its code would be blamed for them.
+    pub(crate) fn depend_on(&self, server: &'static str, lifeline: UnixStream) {
+        let (killer, pid) = (self.killer.clone(), self.pid);
+        tokio::spawn(async move {
+            let mut reason = String::new();
+            let _ = BufReader::with_capacity(256, lifeline.take(256)).read_line(&mut reason).await;
+            // A server also ends with its monitor, whose own cause then stands.
+            if !is_exiting(pid) {
+                killer.kill(Cause::Lost(format!("the {server} stopped{}", reason.trim_end())));
+            }
+        });
+    }
+
     /// Ends a VM whose monitor has broken down without stopping.
     pub fn kill_as_lost(&self, reason: &str) {
         self.killer.kill(Cause::Lost(reason.into()));
@@ -221,6 +237,13 @@ impl Drop for Jail {
     fn drop(&mut self) {
         self.kill();
     }
+}
+
+fn is_exiting(pid: u32) -> bool {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let flags =
+        stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(6)?.parse().ok());
+    flags.is_none_or(|flags: i32| flags & libc::PF_EXITING != 0)
 }
 
 struct Watcher {

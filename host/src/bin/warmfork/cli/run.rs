@@ -104,7 +104,7 @@ impl Arguments {
                 return Ok(Job::Exec(Exec::new(&self.argv).limits(limits).on_output(show)));
             }
         };
-        Ok(Job::Eval(eval.limits(limits).on_output(show)))
+        Ok(Job::Eval(eval.last().limits(limits).on_output(show)))
     }
 
     /// Returns the status of the first sandbox that failed.

@@ -4,26 +4,27 @@ use anyhow::Result;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use warmfork::{Config, Controller};
 
-const KINDS: [SignalKind; 3] =
-    [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
-
-pub struct Signals([Signal; 3]);
+/// SIGHUP is left alone, so that `nohup` works. If it kills us, the launcher clears up.
+pub struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+}
 
 impl Signals {
     pub fn catch() -> Result<Self> {
-        let [interrupt, terminate, hangup] = KINDS.map(signal);
-        Ok(Self([interrupt?, terminate?, hangup?]))
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+        })
     }
 
     /// Waits for one, and returns the status with which a shell would report it.
     pub async fn next(&mut self) -> u8 {
-        let [interrupt, terminate, hangup] = &mut self.0;
-        let index = tokio::select! {
-            _ = interrupt.recv() => 0,
-            _ = terminate.recv() => 1,
-            _ = hangup.recv() => 2,
+        let kind = tokio::select! {
+            _ = self.interrupt.recv() => SignalKind::interrupt(),
+            _ = self.terminate.recv() => SignalKind::terminate(),
         };
-        128 + KINDS[index].as_raw_value() as u8
+        128 + kind.as_raw_value() as u8
     }
 }
 

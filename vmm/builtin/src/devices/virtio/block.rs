@@ -55,15 +55,20 @@ impl Block {
         for offset in (start..end).step_by(BOUNCE_BYTES) {
             let piece = &mut self.bounce[..BOUNCE_BYTES.min((end - offset) as usize)];
             if is_read {
-                self.disk.read_at(piece, offset).ok()?;
+                self.disk.read_at(piece, offset).unwrap_or_else(host_disk_failed);
                 request.writable.write(piece)?;
             } else {
                 request.readable.read(piece)?;
-                self.disk.write_at(piece, offset).ok()?;
+                self.disk.write_at(piece, offset).unwrap_or_else(host_disk_failed);
             }
         }
         Some(OK)
     }
+}
+
+/// Passed on as an I/O error, a fault of the host's would be blamed on the guest's code.
+fn host_disk_failed(error: std::io::Error) {
+    crate::error::die(format_args!("the host's disk failed: {error}"))
 }
 
 impl Device for Block {

@@ -1,0 +1,100 @@
+//! The launcher's process: started on first use, and again if it has been killed.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use tokio::sync::Mutex;
+use warmfork_control::launcher::{LAUNCHER_ARGUMENT, Launch, Setup};
+
+use super::{AsyncChannel, cgroups};
+
+pub(super) struct Launcher {
+    monitor: &'static [u8],
+    directory: PathBuf,
+    cgroup: Option<PathBuf>,
+    state: Mutex<State>,
+}
+
+enum State {
+    NotStarted,
+    Running(AsyncChannel, Child),
+    ShutDown,
+}
+
+impl Launcher {
+    pub fn new(monitor: &'static [u8], directory: PathBuf, cgroup: Option<PathBuf>) -> Self {
+        Self { monitor, directory, cgroup, state: Mutex::new(State::NotStarted) }
+    }
+
+    pub async fn send(&self, launch: &Launch, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let mut state = self.state.lock().await;
+        let is_missing = match &mut *state {
+            State::NotStarted => true,
+            State::Running(_, process) => process.try_wait()?.is_some(),
+            State::ShutDown => false,
+        };
+        if is_missing {
+            self.cgroup.as_deref().inspect(|parent| cgroups::remove_children(parent));
+            let (requests, process) = spawn(self.monitor)?;
+            let (directory, cgroup) =
+                (self.directory.clone().into(), self.cgroup.clone().map(Into::into));
+            requests.send(&Setup { directory, cgroup }, &[]).await?;
+            *state = State::Running(requests, process);
+        }
+        match &*state {
+            State::Running(requests, _) => requests.send(launch, files).await,
+            _ => Err(io::Error::other("the controller has shut down")),
+        }
+    }
+
+    /// Waits until it has ended every jail and cleared up.
+    pub async fn shut_down(&self) {
+        let state = std::mem::replace(&mut *self.state.lock().await, State::ShutDown);
+        let _ = tokio::task::spawn_blocking(move || state.end()).await;
+    }
+}
+
+impl Drop for Launcher {
+    fn drop(&mut self) {
+        if let state @ State::Running(..) = std::mem::replace(self.state.get_mut(), State::ShutDown)
+        {
+            std::thread::spawn(move || state.end());
+        }
+    }
+}
+
+impl State {
+    fn end(self) {
+        if let Self::Running(requests, mut process) = self {
+            requests.hang_up();
+            let _ = process.wait();
+        }
+    }
+}
+
+/// Runs the program from sealed memory, which all of its jails then share.
+fn spawn(monitor: &[u8]) -> io::Result<(AsyncChannel, Child)> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    // Kernels before 6.3 know no `EXEC`, and need none.
+    let memory = memfd_create("warmfork-monitor", flags | MemfdFlags::EXEC)
+        .or_else(|_| memfd_create("warmfork-monitor", flags))?;
+    let mut program = File::from(memory);
+    program.write_all(monitor)?;
+    fcntl_add_seals(&program, SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW)?;
+    let (requests, far) = AsyncChannel::pair()?;
+    let child = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
+        .arg0("warmfork-monitor")
+        .arg(LAUNCHER_ARGUMENT)
+        .env_clear()
+        // For the disk servers that it forks: a second arena reads /proc, which seccomp forbids.
+        .env("MALLOC_ARENA_MAX", "1")
+        .stdin(far.as_fd().try_clone_to_owned()?)
+        .stdout(Stdio::null())
+        .spawn()?;
+    Ok((requests, child))
+}
