@@ -88,6 +88,12 @@ impl<'a> Client<'a> {
         pause.with_context(|| format!("no pause_ms in {body}"))
     }
 
+    /// warmfork only.
+    pub fn image_path(&mut self, tag: &str) -> Result<String> {
+        let info = self.call("GET", &format!("/v1/snapshots/{tag}/info"), None)?;
+        Ok(info["files"]["image"].as_str().context("the snapshot has no image")?.into())
+    }
+
     pub fn delete_snapshot(&mut self, tag: &str) -> Result<()> {
         self.call("DELETE", &format!("/v1/snapshots/{tag}"), None).map(drop)
     }

@@ -39,7 +39,7 @@ mod measures;
 mod report;
 mod target;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -72,6 +72,12 @@ pub struct Options {
     /// Measure the peer alone
     #[arg(long, requires = "peer_url", conflicts_with = "engines")]
     pub peer_only: bool,
+    /// Also measure each engine with a guest of this much memory, and a disk 16 times as large
+    #[arg(long, value_name = "MIB")]
+    large: Option<u32>,
+    /// Where warmfork's data folders are made
+    #[arg(long, value_name = "DIR", default_value = "/dev/shm")]
+    data_parent: PathBuf,
     /// Print JSON in place of the table
     #[arg(long)]
     pub json: bool,
@@ -104,9 +110,11 @@ fn start_targets(options: &Options, warmfork: &Path) -> Result<Vec<Target>> {
         targets.push(peer.context("cannot use the peer")?);
     }
     for engine in engines {
-        let target = Target::warmfork(warmfork, engine);
-        targets
-            .push(target.with_context(|| format!("cannot start warmfork on {}", engine.name()))?);
+        let failure = || format!("cannot start warmfork on {}", engine.name());
+        let target =
+            Target::warmfork(warmfork, engine, &options.data_parent).with_context(failure)?;
+        let large = options.large.map(|memory_mib| target.enlarged(warmfork, engine, memory_mib));
+        targets.extend([target].into_iter().chain(large.transpose().with_context(failure)?));
     }
     Ok(targets)
 }

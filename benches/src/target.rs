@@ -33,6 +33,13 @@ impl Engine {
         }
     }
 
+    fn large_name(self) -> &'static str {
+        match self {
+            Self::Builtin => "builtin, large",
+            Self::Firecracker => "firecracker, large",
+        }
+    }
+
     pub(crate) fn installed() -> Vec<Self> {
         let path = env::var_os("PATH").unwrap_or_default();
         let on_path = env::split_paths(&path).any(|folder| folder.join("firecracker").is_file());
@@ -73,28 +80,42 @@ impl Target {
         Ok(peer)
     }
 
-    /// Builds a snapshot in a new data folder on tmpfs, and serves it.
-    pub fn warmfork(binary: &Path, engine: Engine) -> Result<Self> {
+    /// Builds a snapshot in a new data folder under `parent`, and serves it.
+    pub fn warmfork(binary: &Path, engine: Engine, parent: &Path) -> Result<Self> {
         let name = engine.name();
-        let folder = tempfile::Builder::new().prefix("warmfork-bench-").tempdir_in("/dev/shm")?;
-        let data_dir = folder.path().join("data");
-        fs::create_dir(&data_dir)?;
-        let warmfork = |subcommand| {
-            let mut command = Command::new(binary);
-            command.args([subcommand, "--engine", name]).arg("--data-dir").arg(&data_dir);
-            command.stdin(Stdio::null()).stdout(io::stderr());
-            command
-        };
+        let folder = tempfile::Builder::new().prefix("warmfork-bench-").tempdir_in(parent)?;
+        let warmfork = |subcommand| command(binary, subcommand, engine, folder.path());
         eprintln!("bench: building a snapshot on {name}");
         run_to_end(warmfork("build").args(["--tag", TAG, "--memory", "512", "--vcpus", "2"]))?;
 
         let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
         let process = warmfork("serve").args(["--bind", &address.to_string()]).spawn()?;
-        let daemon = Some(Daemon { process, _folder: folder });
+        let daemon = Some(Daemon { process, folder });
         let mut target =
             Self { name, address, tag: TAG.into(), needs_network_namespaces: false, daemon };
         target.wait_until_serving()?;
         Ok(target)
+    }
+
+    /// A second snapshot on the same daemon, with more memory and a longer disk.
+    pub fn enlarged(&self, binary: &Path, engine: Engine, memory_mib: u32) -> Result<Self> {
+        let folder = self.daemon.as_ref().context("it is not warmfork")?.folder.path();
+        let image = folder.join("large.ext4");
+        let original = Client::connect(self)?.image_path(&self.tag)?;
+        let mut copy = Command::new("cp");
+        run_to_end(copy.args(["--sparse=always", "--no-preserve=mode", &original]).arg(&image))?;
+        let file = fs::File::options().write(true).open(&image)?;
+        file.set_len(16 * file.metadata()?.len())?;
+
+        let (name, tag) = (engine.large_name(), format!("{TAG}-large"));
+        eprintln!("bench: building a snapshot on {name}");
+        let mut build = command(binary, "build", engine, folder);
+        run_to_end(
+            build
+                .args(["--tag", &tag, "--memory", &memory_mib.to_string(), "--rootfs"])
+                .arg(&image),
+        )?;
+        Ok(Self { name, address: self.address, tag, needs_network_namespaces: false, daemon: None })
     }
 
     fn wait_until_serving(&mut self) -> Result<()> {
@@ -110,6 +131,16 @@ impl Target {
     }
 }
 
+fn command(binary: &Path, subcommand: &str, engine: Engine, folder: &Path) -> Command {
+    let mut command = Command::new(binary);
+    command
+        .args([subcommand, "--engine", engine.name()])
+        .arg("--data-dir")
+        .arg(folder.join("data"));
+    command.stdin(Stdio::null()).stdout(io::stderr());
+    command
+}
+
 fn run_to_end(command: &mut Command) -> Result<()> {
     let status = command.stdout(io::stderr()).status();
     let status = status.with_context(|| format!("cannot start {command:?}"))?;
@@ -119,7 +150,7 @@ fn run_to_end(command: &mut Command) -> Result<()> {
 
 struct Daemon {
     process: Child,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 impl Drop for Daemon {

@@ -19,11 +19,14 @@ use crate::{Controller, Engine, Error, ErrorCode, Eval, Limits, SnapshotInfo, bl
 /// - `reboot=k panic=-1`: a guest that crashes stops at once, and its monitor exits.
 /// - `init_on_alloc=0 transparent_hugepage=never`: both would dirty pages that children share.
 /// - `psi=0 nowatchdog audit=0`: so would their timers and records, in a guest that is idle.
+/// - `irqaffinity=0`: a short call then wakes one vCPU.
+/// - `tsc=nowatchdog`: no monitor restores the TSC and kvmclock in one step, and the watchdog would
+///   take the gap for a faulty TSC.
 /// - The rest spares the boot from probing for hardware that is not there.
 const KERNEL_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 init_on_alloc=0 \
-    transparent_hugepage=never psi=0 nowatchdog audit=0 \
+    transparent_hugepage=never psi=0 nowatchdog audit=0 irqaffinity=0 \
     pci=off i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd \
-    cryptomgr.notests no_timer_check";
+    tsc=nowatchdog cryptomgr.notests no_timer_check";
 const MAX_EXTRA_KERNEL_ARGS_BYTES: usize = 1024;
 /// CPython rewrites its bytecode over a function's first calls.
 const REHEARSALS: usize = 10;

@@ -61,7 +61,7 @@ impl Check {
 /// Tries each thing that a sandbox needs, as the user who calls it. It starts no guest.
 pub async fn doctor(config: &Config) -> Vec<Check> {
     let mut checks = vec![check_data_dir(config).await, check_kvm().await];
-    if checks.iter().all(|check| check.status == CheckStatus::Ok) {
+    if checks.iter().all(|check| check.status != CheckStatus::Error) {
         checks.extend(check_jail(config).await);
     }
     let config = config.clone();

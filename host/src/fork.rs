@@ -105,6 +105,7 @@ impl Core {
         };
         let failure =
             |code, reason: String| Error::new(code, format!("cannot fork {}: {reason}", fork.tag));
+        let started = std::time::Instant::now();
         let restored = self.microvm()?.engine(engine).await?.restore(jail, restore);
         let vm = match tokio::time::timeout(self.config.limit(30), restored).await {
             Ok(restored) => {
@@ -117,6 +118,7 @@ impl Core {
                 ));
             }
         };
+        let restored_after = started.elapsed();
         let guest = Guest::adopt(vm, &identity, &self.config).await.map_err(|error| {
             let code = match &error {
                 CallError::Stopped(stop)
@@ -129,6 +131,11 @@ impl Core {
             };
             failure(code, format!("renewing the child failed: {error}"))
         })?;
+        tracing::debug!(
+            "{}: restored after {restored_after:?}, renewed after {:?}",
+            identity.id,
+            started.elapsed()
+        );
         Ok(Sandbox::new(self, guest, identity, snapshot.clone(), engine))
     }
 }

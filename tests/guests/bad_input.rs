@@ -3,6 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use serde_json::json;
 use warmfork_tests::{Finish, assert_fields, scratch, warmfork};
@@ -105,9 +106,14 @@ pub fn missing_kvm_or_firecracker_is_named_first(world: &World) {
     let failed = build.env("PATH", "").env_remove("WARMFORK_FIRECRACKER").finish();
     failed.fails(1, &["Firecracker is not installed", "warmfork setup firecracker"]);
 
-    let mut build = run(&["build", "--tag", "t", "--engine", "builtin"]);
-    let failed =
-        build.env("PATH", "").env("WARMFORK_CACHE_DIR", folder.path().join("cache")).finish();
-    failed.fails(1, &["is missing", "install"]);
+    let hide =
+        "mount --bind /dev/null $(command -v mmdebstrap) && exec \"$WARMFORK_BIN\" build --tag t";
+    let mut build = Command::new("unshare");
+    build.args(["--mount", "sh", "-c", hide]).env("WARMFORK_ENGINE", world.engine);
+    for name in ["WARMFORK_DATA_DIR", "WARMFORK_CACHE_DIR"] {
+        build.env(name, folder.path().join(name));
+    }
+    let failed = build.env("WARMFORK_DEBIAN_MIRROR", "http://127.0.0.1:9/debian").finish();
+    failed.fails(1, &["mmdebstrap is missing", "install"]);
     assert!(!failed.stderr.contains("booting"), "{failed:?}");
 }

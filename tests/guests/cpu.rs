@@ -4,6 +4,8 @@ use crate::world::World;
 
 pub fn a_fork_computes_on_every_cpu(world: &World) {
     let child = world.sandbox();
+    assert_eq!(child.python("import os; os.sched_getaffinity(0)"), "{0, 1}");
+    assert_eq!(world.sandbox().sh("nproc"), "2");
     let sums = child.python(
         "import os\ndef on(cpu):\n    os.sched_setaffinity(0, [cpu])\n\
          \x20   return float(np.sqrt(np.arange(1000.0) ** 2).sum())\n\

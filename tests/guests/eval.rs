@@ -78,8 +78,7 @@ pub fn a_timeout_keeps_the_names(world: &World) {
 
 pub fn a_dead_interpreter_is_replaced_and_reported(world: &World) {
     let sandbox = world.sandbox();
-    let stubborn =
-        "kept = 1\nwhile True:\n    try:\n        while True: pass\n    except BaseException: pass";
+    let stubborn = "import signal; kept = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\nwhile True: pass";
     let reply = sandbox.post("eval", json!({"code": stubborn, "timeout_secs": 1})).json(200);
     assert_fields!(reply, {"timed_out": true, "interpreter_restarted": true});
     assert_eq!(sandbox.python("'kept' in globals(), int(np.ones(2).sum())"), "(False, 2)");

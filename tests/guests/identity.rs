@@ -41,11 +41,11 @@ pub fn seeds_can_be_kept_and_hooks_run(world: &World) {
 }
 
 pub fn no_user_code_runs_before_the_kernel_is_reseeded(world: &World) {
-    check_kernel_reseeding(world, &world.python(), true);
+    check_kernel_reseeding(world, &world.python(), false);
 }
 
-pub fn the_kernel_is_reseeded_without_vmgenid(world: &World) {
-    check_kernel_reseeding(world, &world.small(), false);
+pub fn the_same_holds_with_vmgenid(world: &World) {
+    check_kernel_reseeding(world, &world.small(), true);
 }
 
 /// A process draws in a tight loop until its hostname changes. If it ran before its renewal,
@@ -53,8 +53,8 @@ pub fn the_kernel_is_reseeded_without_vmgenid(world: &World) {
 /// the same bytes.
 fn check_kernel_reseeding(world: &World, tag: &str, has_vmgenid: bool) {
     let parent = world.daemon().fork(tag);
-    let driver = parent.sh("ls /sys/bus/platform/drivers");
-    assert_eq!(driver.contains("vmgenid"), has_vmgenid, "{driver}");
+    let log = parent.sh("dmesg");
+    assert_eq!(log.contains("reseeded due to virtual machine fork"), has_vmgenid, "{log}");
     parent.python(
         "import os\nname, rounds = os.uname().nodename, 0\nos.mkfifo('/tmp/draws'); looping, say = os.pipe()\n\
          if os.fork() == 0:\n\

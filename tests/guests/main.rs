@@ -45,7 +45,7 @@ const TESTS: &[Test] = tests![
         siblings_draw_different_numbers,
         seeds_can_be_kept_and_hooks_run,
         no_user_code_runs_before_the_kernel_is_reseeded,
-        the_kernel_is_reseeded_without_vmgenid,
+        the_same_holds_with_vmgenid,
         names_are_unique_and_match_the_api,
         a_failed_renewal_fails_the_fork_and_leaves_nothing,
     ],

@@ -89,15 +89,14 @@ impl World {
         self.snapshot("python", warm).0
     }
 
-    /// 256 MiB and one vCPU, with a package and a module more, and no VMGenID driver.
+    /// 256 MiB and one vCPU, with a package and a module more, and VMGenID in use.
     pub fn small(&self) -> String {
         let build = || {
             let tag = format!("small-{}", self.engine);
             let mut command =
                 self.warmfork(&["build", "--tag", &tag, "--memory", "256", "--vcpus", "1"]);
             command.args(["--package", EXTRA_PACKAGE, "--preload", "ssl", "--preload", "xml.dom"]);
-            // The driver's name is spelt so in the kernel.
-            command.args(["--kernel-arg", "initcall_blacklist=vmgenid_plaform_driver_init"]);
+            command.args(["--kernel-arg", "warmfork.vmgenid"]);
             command.finish().ok().trim().into()
         };
         self.snapshot("small", build).0

@@ -18,9 +18,16 @@ impl Footprint {
         let mut found: BTreeSet<String> = BTreeSet::new();
         let cgroups = children("/sys/fs/cgroup".as_ref());
         let ours = cgroups.iter().filter(|path| names.iter().any(|name| path.ends_with(name)));
-        for cgroup in ours.flat_map(|parent| children(parent)).filter(|path| path.is_dir()) {
-            let members = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
-            found.insert(format!("{} with {:?}", cgroup.display(), members));
+        for parent in ours {
+            let mut jails = children(parent);
+            jails.retain(|path| path.is_dir());
+            // A controller may keep one jail ready for its next fork.
+            if let Some(spare) = jails.iter().position(|jail| is_idle_spare(jail)) {
+                jails.remove(spare);
+            }
+            found.extend(
+                jails.iter().map(|jail| format!("{} with {:?}", jail.display(), members(jail))),
+            );
         }
         let files = controllers.iter().flat_map(|path| children(path)).chain(controllers.clone());
         found.extend(
@@ -33,6 +40,17 @@ impl Footprint {
     pub fn since<'a>(&'a self, earlier: &'a Self) -> Vec<&'a String> {
         self.0.difference(&earlier.0).collect()
     }
+}
+
+fn members(cgroup: &Path) -> String {
+    fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default()
+}
+
+/// A monitor with a guest has a thread for each vCPU.
+fn is_idle_spare(cgroup: &Path) -> bool {
+    let threads = fs::read_to_string(cgroup.join("cgroup.threads")).unwrap_or_default();
+    cgroup.file_name().is_some_and(|name| name.to_string_lossy().starts_with("after-"))
+        && threads.lines().count() <= 1
 }
 
 fn children(folder: &Path) -> Vec<PathBuf> {

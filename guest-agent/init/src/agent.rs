@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::process::{WaitOptions, wait};
+use rustix::process::{WaitOptions, getpid, wait};
 use warmfork_protocol::{Renewal, Reply, Request};
 
 use crate::cgroup::Workload;
@@ -16,6 +16,7 @@ use crate::host::{Caller, Host};
 use crate::identity::{Identity, set_clock};
 use crate::interpreter::Interpreter;
 use crate::process;
+use crate::quiet::{self, Gathered};
 
 pub struct Agent {
     host: Host,
@@ -24,6 +25,8 @@ pub struct Agent {
     workload: Workload,
     commands: Commands,
     interpreter: Interpreter,
+    /// From a build's end until a child's first user code, which gets every CPU.
+    gathered: Option<Gathered>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,6 +47,7 @@ impl Agent {
             workload: Workload::new()?,
             commands: Commands::default(),
             interpreter: Interpreter::default(),
+            gathered: None,
             host: Host::listen().context("listening on vsock (the kernel needs virtio-vsock)")?,
         })
     }
@@ -122,16 +126,24 @@ impl Agent {
             Request::Ping => host.reply(caller, Reply::Status(self.interpreter.status())),
             Request::Warm { preload } => self.interpreter.warm(caller, preload, id, workload, host),
             Request::Exec { argv, limits } => {
+                self.gathered = None;
                 self.commands.start(caller, &argv, limits, id, workload, host);
             }
             Request::Eval { program, limits } => {
+                // A new interpreter would inherit the agent's one CPU.
+                self.gathered.take_if(|_| self.interpreter.pid().is_none());
                 self.interpreter.eval(caller, (program, limits), id, workload, host);
+                // Only now, so that the interpreter wakes where it is. It has yet to run.
+                self.gathered = None;
             }
             Request::Freeze => host.reply(caller, done(workload.set_frozen(true))),
             Request::Thaw => host.reply(caller, done(workload.set_frozen(false))),
             Request::SetClock(now) => host.reply(caller, done(set_clock(now))),
             Request::Settle => {
-                crate::boot::settle();
+                self.gathered = None;
+                let processes = [getpid()].into_iter().chain(self.interpreter.pid());
+                self.gathered = Some(Gathered::threads_of(processes));
+                quiet::settle();
                 host.reply(caller, Reply::Done);
             }
             Request::Renew(renewal) => match self.renew_guest(&renewal) {

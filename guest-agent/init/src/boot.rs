@@ -11,16 +11,10 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount, mount_move};
 use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Resource, Rlimit, setrlimit};
-use rustix::thread::{MembarrierCommand, membarrier};
 
 /// The agent's own files. They live in memory, so renewing them touches no disk.
 pub const AGENT_DIR: &str = "/dev/.warmfork";
 const ROOT_DEVICE: &str = "/dev/vda";
-/// Periodic work that would dirty pages in every idle child.
-const QUIET_SETTINGS: [(&str, &str); 2] =
-    [("vm/compaction_proactiveness", "0"), ("vm/stat_interval", "120")];
-/// Freeing a cgroup or a process takes several RCU grace periods in a row.
-const SETTLING_GRACE_PERIODS: usize = 8;
 
 pub fn prepare_guest() -> Result<()> {
     mount_at("/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")?;
@@ -28,20 +22,10 @@ pub fn prepare_guest() -> Result<()> {
     switch_root()?;
     mount_kernel_filesystems()?;
     fs::create_dir_all(AGENT_DIR)?;
-    for (setting, value) in QUIET_SETTINGS {
-        let _ = fs::write(Path::new("/proc/sys").join(setting), value);
-    }
+    crate::quiet::configure();
     raise_loopback().context("bringing up the loopback interface")?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(65536), maximum: Some(1 << 20) })?;
     Ok(())
-}
-
-/// Finishes the kernel's deferred work, which each child would otherwise repeat.
-pub fn settle() {
-    rustix::fs::sync();
-    for _ in 0..SETTLING_GRACE_PERIODS {
-        let _ = membarrier(MembarrierCommand::Global);
-    }
 }
 
 fn load_modules() -> Result<()> {

@@ -62,6 +62,10 @@ impl Interpreter {
         self.status.clone()
     }
 
+    pub fn pid(&self) -> Option<Pid> {
+        self.runner.as_ref().map(|runner| runner.process.pid)
+    }
+
     pub fn warm(
         &mut self,
         caller: Caller,

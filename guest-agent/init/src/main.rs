@@ -12,6 +12,7 @@ mod interpreter;
 mod lane;
 mod output;
 mod process;
+mod quiet;
 mod runner;
 
 use std::convert::Infallible;

@@ -113,13 +113,18 @@ pub fn watch_exits() -> io::Result<OwnedFd> {
 
 /// Puts the agent ahead of any busy user code, without handing that on to its children.
 pub fn take_priority() -> io::Result<()> {
-    let policy = libc::SCHED_OTHER | libc::SCHED_RESET_ON_FORK;
-    // SAFETY: the parameter block outlives the call.
-    if unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority: 0 }) } != 0
-    {
-        return Err(io::Error::last_os_error());
-    }
+    set_real_time(false)?;
     Ok(rustix::process::setpriority_process(None, -20)?)
+}
+
+pub fn set_real_time(real_time: bool) -> io::Result<()> {
+    let policy = if real_time { libc::SCHED_FIFO } else { libc::SCHED_OTHER };
+    let parameters = libc::sched_param { sched_priority: real_time.into() };
+    // SAFETY: the parameter block outlives the call.
+    match unsafe { libc::sched_setscheduler(0, policy | libc::SCHED_RESET_ON_FORK, &parameters) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 fn environment(sandbox_id: &str) -> [String; 5] {

@@ -17,31 +17,62 @@ use crate::engine::{DiskFiles, await_acceptance, while_paused};
 use crate::error::During;
 use crate::jail::{AsyncChannel, Exit, Jail, JailSpec, Jailer, Launch, Verdict};
 use crate::kvm::Kvm;
+use crate::spare::Spare;
 use crate::{Boot, Capture, Disk, Engine, Error, Restore, Vm};
 
 pub struct Builtin {
     jailer: Arc<Jailer>,
     kvm: Arc<Kvm>,
+    spare: Spare<IdleMonitor>,
+}
+
+/// A jailed monitor that has no guest, and has been given no file.
+struct IdleMonitor {
+    jail: Jail,
+    channel: AsyncChannel,
+}
+
+impl IdleMonitor {
+    async fn launch(jailer: Arc<Jailer>, spec: &JailSpec) -> Result<Self, Error> {
+        let (channel, far) = AsyncChannel::pair().during("making a channel")?;
+        let launch =
+            Launch { spec, program: Program::Builtin, files: &[far.as_fd()], log: None, judge };
+        Ok(Self { jail: jailer.launch(launch).await?, channel })
+    }
 }
 
 impl Builtin {
     pub fn new(jailer: Arc<Jailer>, kvm: Arc<Kvm>) -> Self {
-        Self { jailer, kvm }
+        Self { jailer, kvm, spare: Spare::new() }
+    }
+
+    /// A jail built ahead if there is one, which saves a fork a sixth of its time.
+    async fn monitor_for_fork(&self, spec: &JailSpec) -> Result<IdleMonitor, Error> {
+        let (jailer, name) = (self.jailer.clone(), format!("after-{}", spec.name));
+        let next = async move {
+            IdleMonitor::launch(jailer, &JailSpec { name, memory_limit_bytes: None }).await.ok()
+        };
+        let is_usable = |spare: &IdleMonitor| {
+            spare.jail.stop().is_none()
+                && spec
+                    .memory_limit_bytes
+                    .is_none_or(|bytes| spare.jail.limit_memory(bytes).is_ok())
+        };
+        match self.spare.take(next).filter(is_usable) {
+            Some(spare) => Ok(spare),
+            None => IdleMonitor::launch(self.jailer.clone(), spec).await,
+        }
     }
 
     async fn start(
         &self,
-        spec: &JailSpec,
+        monitor: impl Future<Output = Result<IdleMonitor, Error>>,
         command: Command,
         inputs: [File; 2],
         disk: &Disk,
     ) -> Result<Box<dyn Vm>, Error> {
         let disk = DiskFiles::open(disk, self.jailer.scratch_file()?)?;
-        let (channel, far) = AsyncChannel::pair().during("making a channel")?;
-        let launch =
-            Launch { spec, program: Program::Builtin, files: &[far.as_fd()], log: None, judge };
-        let jail = self.jailer.launch(launch).await?;
-        drop(far);
+        let IdleMonitor { jail, channel } = monitor.await?;
         let control = Mutex::new(Control { channel, unanswered: 0 });
         let vm = BuiltinVm { jail, control, disk, jailer: self.jailer.clone() };
         let files = [&self.kvm.device].into_iter().chain(&inputs).chain(&vm.disk.0);
@@ -75,13 +106,20 @@ impl Engine for Builtin {
             .during("writing the initramfs")?;
         let Boot { vcpus, memory_mib, kernel_args, .. } = boot;
         let command = Command::Boot { vcpus, memory_mib, kernel_args };
-        self.start(&jail, command, [kernel, initramfs], &boot.disk).await
+        self.start(
+            IdleMonitor::launch(self.jailer.clone(), &jail),
+            command,
+            [kernel, initramfs],
+            &boot.disk,
+        )
+        .await
     }
 
     async fn restore(&self, jail: JailSpec, restore: Restore) -> Result<Box<dyn Vm>, Error> {
         let state = File::open(&restore.state).during("opening the saved state")?;
         let memory = File::open(&restore.memory).during("opening the saved memory")?;
-        self.start(&jail, Command::Restore, [state, memory], &restore.disk).await
+        self.start(self.monitor_for_fork(&jail), Command::Restore, [state, memory], &restore.disk)
+            .await
     }
 }
 

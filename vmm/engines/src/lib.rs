@@ -6,6 +6,7 @@ mod error;
 pub mod firecracker;
 pub mod jail;
 pub mod kvm;
+mod spare;
 
 pub use builtin::Builtin;
 pub use engine::{Boot, Capture, Disk, Engine, Restore, Vm};

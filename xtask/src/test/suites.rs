@@ -17,6 +17,15 @@ use crate::{machine, say};
 /// The guest suite builds a snapshot with this package, in a lab that has no network.
 const EXTRA_PACKAGE: &str = "jq";
 
+/// What tests run beside warmfork, each with its package.
+const TEST_PROGRAMS: [(&str, &str); 5] = [
+    ("cpio", "cpio"),
+    ("curl", "curl"),
+    ("lz4", "lz4"),
+    ("openssl", "openssl"),
+    ("xz", "xz-utils"),
+];
+
 /// What the suites test, and with what.
 pub struct Subject {
     warmfork: PathBuf,
@@ -29,6 +38,7 @@ pub struct Subject {
 impl Subject {
     pub fn prepare(full: bool) -> Result<Self> {
         machine::ensure_image_tools()?;
+        machine::ensure_programs(&TEST_PROGRAMS)?;
         tools::install_python_clients()?;
         let size = if full { "full" } else { "small" };
         let cache = Cache::at(Cache::default_dir()?);

@@ -190,6 +190,11 @@ impl Jail {
         self.console.last_lines(CONSOLE_LINES)
     }
 
+    pub(crate) fn limit_memory(&self, bytes: u64) -> std::io::Result<()> {
+        let cgroup = self.cgroup.as_ref().ok_or(std::io::ErrorKind::NotFound)?;
+        std::fs::write(cgroup.join("memory.max"), bytes.to_string())
+    }
+
     /// The CPU time that the VM has used, or zero where it has no cgroup.
     pub fn cpu_time(&self) -> Duration {
         if let Some(stop) = self.stop() {
