@@ -123,7 +123,7 @@ impl Engine for Builtin {
     }
 }
 
-fn judge(exit: &Exit) -> Verdict {
+pub(crate) fn judge(exit: &Exit) -> Verdict {
     match exit.code {
         EXIT_GUEST_RESET | EXIT_GUEST_POWER_OFF => Verdict::GuestStopped,
         EXIT_GUEST_FAULT => Verdict::GuestCrashed,

@@ -145,7 +145,7 @@ async fn flatten(disk: &DiskFiles, folder: &Folder) -> Result<File, Error> {
 }
 
 /// Firecracker exits with 0 after a KVM failure too, so its log decides.
-fn judge(exit: &Exit) -> Verdict {
+pub(crate) fn judge(exit: &Exit) -> Verdict {
     let failures = ["KVM_EXIT_INTERNAL_ERROR", "KVM_EXIT_FAIL_ENTRY", "ENOSYS", "vcpu run"];
     match exit.code {
         EXIT_BAD_SYSCALL => Verdict::Seccomp,

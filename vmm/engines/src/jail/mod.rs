@@ -5,10 +5,12 @@ mod channel;
 mod jailer;
 mod launcher;
 mod process;
+mod stop;
 mod transcript;
 
 pub(crate) use channel::AsyncChannel;
 pub(crate) use jailer::Launch;
 pub use jailer::{Confinement, JailSpec, Jailer, Weakness};
-pub use process::{Cause, Jail, Stop};
-pub(crate) use process::{Exit, Verdict};
+pub use process::Jail;
+pub use stop::{Cause, Stop};
+pub(crate) use stop::{Exit, Verdict};

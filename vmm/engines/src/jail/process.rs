@@ -1,6 +1,5 @@
-//! One jailed process, and why it stopped.
+//! One jailed process, watched until it stops.
 
-use std::fmt;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -15,63 +14,15 @@ use tokio::sync::watch;
 use warmfork_control::launcher::Event;
 
 use super::AsyncChannel;
+use super::stop::{Cause, Exit, Stop, Verdict, explain};
 use super::transcript::{Recorder, Transcript};
 use crate::error::{During, Error};
 
 /// What Linux prints when it stops for good on a machine that it cannot switch off.
 const HALT_LINES: &[&str] = &["reboot: System halted", "reboot: Power down", "reboot: Power off"];
-const PANIC_LINE: &str = "Kernel panic";
 const CONSOLE_LINES: usize = 25;
 /// How long a monitor's exit may trail the broken socket that it leaves.
 const EXIT_LAG: Duration = Duration::from_secs(2);
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Cause {
-    /// [`Jail::kill`] was called.
-    Killed,
-    GuestShutDown,
-    GuestCrashed,
-    /// The VM went over its own memory limit.
-    OutOfMemory,
-    /// Not the guest's doing, for this reason.
-    Lost(String),
-}
-
-#[derive(Debug, Clone)]
-pub struct Stop {
-    pub cause: Cause,
-    /// The console's last lines.
-    pub console: String,
-    /// All that the VM used, or zero where it had no cgroup.
-    pub cpu_time: Duration,
-}
-
-impl fmt::Display for Stop {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match &self.cause {
-            Cause::Killed => "the VM was ended",
-            Cause::GuestShutDown => "the guest shut down",
-            Cause::GuestCrashed => "the guest crashed",
-            Cause::OutOfMemory => "the VM went over its memory limit",
-            Cause::Lost(reason) => reason,
-        })
-    }
-}
-
-/// How a monitor ended, for its engine to judge.
-pub(crate) struct Exit<'a> {
-    pub code: i32,
-    /// The monitor's own words, which the guest cannot write to.
-    pub log: &'a Transcript,
-}
-
-pub(crate) enum Verdict {
-    /// The guest reset or switched off its machine.
-    GuestStopped,
-    GuestCrashed,
-    Seccomp,
-    Failed,
-}
 
 /// A running monitor. Dropping it kills the process.
 #[derive(Debug)]
@@ -288,7 +239,12 @@ impl Watcher {
                     _ if hit_memory_limit => Cause::OutOfMemory,
                     (Some(reason), _) => Cause::Lost(Error::Jail(reason).to_string()),
                     (None, Some(cause)) => cause.clone(),
-                    (None, None) => self.explain(ExitStatus::from_raw(wait_status)),
+                    (None, None) => explain(
+                        ExitStatus::from_raw(wait_status),
+                        self.judge,
+                        &self.console,
+                        &self.log,
+                    ),
                 };
                 (cause, cpu_micros)
             }
@@ -299,27 +255,5 @@ impl Watcher {
         };
         let console = self.console.last_lines(CONSOLE_LINES);
         Stop { cause, console, cpu_time: Duration::from_micros(cpu_micros) }
-    }
-
-    fn explain(&self, status: ExitStatus) -> Cause {
-        let verdict = match (status.code(), status.signal()) {
-            (Some(code), _) => (self.judge)(&Exit { code, log: &self.log }),
-            (None, Some(libc::SIGSYS)) => Verdict::Seccomp,
-            (None, _) => Verdict::Failed,
-        };
-        let lost = |what: String| {
-            Cause::Lost(format!("{what} {}", self.log.last_lines(3)).trim_end().into())
-        };
-        match verdict {
-            Verdict::GuestStopped if !self.console.contains(PANIC_LINE) => Cause::GuestShutDown,
-            Verdict::GuestStopped | Verdict::GuestCrashed => Cause::GuestCrashed,
-            Verdict::Seccomp => lost(
-                "the monitor made a system call that its seccomp filter forbids (SIGSYS)".into(),
-            ),
-            Verdict::Failed if status.code().is_none() => {
-                Cause::Lost(format!("the monitor was ended by {status}"))
-            }
-            Verdict::Failed => lost(format!("the monitor failed with {status}")),
-        }
     }
 }

@@ -41,6 +41,13 @@ impl Transcript {
     }
 }
 
+#[cfg(test)]
+impl From<&str> for Transcript {
+    fn from(text: &str) -> Self {
+        Self(watch::channel(text.into()).1)
+    }
+}
+
 pub(super) struct Recorder {
     pipe: AsyncFd<OwnedFd>,
     kept: watch::Sender<Vec<u8>>,
