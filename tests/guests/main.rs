@@ -36,6 +36,28 @@ macro_rules! tests {
 const TESTS: &[Test] = tests![
     // First, so that its snapshot ages while the others run.
     clock: [a_busy_guest_runs_on_after_its_snapshot],
+    faults: [
+        a_killed_vm_is_lost_and_never_an_exit_code,
+        a_hung_monitor_is_lost_and_a_wedged_guest_is_not,
+        a_full_host_disk_is_not_blamed_on_the_code,
+        a_killed_server_or_launcher_loses_only_its_sandboxes,
+        a_guest_out_of_memory_stays_reachable,
+        a_memory_limit_below_the_guests_size_works,
+        a_crash_or_a_shutdown_is_the_codes_doing,
+        a_killed_daemon_leaves_nothing,
+    ],
+    jail: [
+        each_monitor_is_confined,
+        a_plain_user_gets_namespaces,
+        a_plain_user_with_a_delegated_cgroup_gets_limits,
+        a_plain_user_without_user_namespaces_is_told,
+    ],
+    bad_input: [
+        wrong_requests_name_their_cause,
+        a_damaged_snapshot_is_refused_by_name,
+        a_failed_build_leaves_nothing,
+        missing_kvm_or_firecracker_is_named_first,
+    ],
     cpu: [
         a_fork_computes_on_every_cpu,
         vector_registers_and_timers_survive_a_fork,
@@ -71,33 +93,11 @@ const TESTS: &[Test] = tests![
         a_dead_interpreter_is_replaced_and_reported,
         calls_run_side_by_side,
     ],
-    faults: [
-        a_killed_vm_is_lost_and_never_an_exit_code,
-        a_hung_monitor_is_lost_and_a_wedged_guest_is_not,
-        a_full_host_disk_is_not_blamed_on_the_code,
-        a_killed_server_or_launcher_loses_only_its_sandboxes,
-        a_guest_out_of_memory_stays_reachable,
-        a_memory_limit_below_the_guests_size_works,
-        a_crash_or_a_shutdown_is_the_codes_doing,
-        a_killed_daemon_leaves_nothing,
-    ],
-    jail: [
-        each_monitor_is_confined,
-        a_plain_user_gets_namespaces,
-        a_plain_user_with_a_delegated_cgroup_gets_limits,
-        a_plain_user_without_user_namespaces_is_told,
-    ],
     rest: [
         sandboxes_are_listed_and_deleted,
         snapshots_are_described_and_deleted,
         many_sandboxes_come_from_one_request,
         a_client_that_leaves_a_create_leaks_nothing,
-    ],
-    bad_input: [
-        wrong_requests_name_their_cause,
-        a_damaged_snapshot_is_refused_by_name,
-        a_failed_build_leaves_nothing,
-        missing_kvm_or_firecracker_is_named_first,
     ],
     cli: [
         run_prints_each_childs_answer,

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once};
 use std::time::{Duration, UNIX_EPOCH};
@@ -111,9 +111,10 @@ impl DiskFile {
     fn refusal(&self, error: io::Error) -> Errno {
         if error.kind() != io::ErrorKind::InvalidInput {
             let _ = writeln!(&self.lifeline, ": the host's disk failed: {error}");
-            loop {
-                std::thread::park();
-            }
+            // The monitor cannot die while its request is open, so leave once it has been killed.
+            let _ = (&self.lifeline).read(&mut [0]);
+            // SAFETY: `_exit` runs none of the launcher's clean-up, whose copy this process is.
+            unsafe { libc::_exit(1) }
         }
         Errno::EINVAL
     }

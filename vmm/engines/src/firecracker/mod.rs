@@ -66,7 +66,7 @@ impl Firecracker {
                 .map(|word| word.to_string())
                 .collect(),
         };
-        let (lifeline, servers_end) = UnixStream::pair().during("making a channel")?;
+        let (lifeline, servers_end) = lifeline().during("making a channel")?;
         let disk_files = [servers_end.as_fd()].into_iter().chain(disk.0.iter().map(AsFd::as_fd));
         let disk_files: Vec<_> = disk_files.filter(|_| served).collect();
         let log = Some(folder.make_pipe(LOG_PIPE).during("making Firecracker's log")?);
@@ -135,6 +135,13 @@ impl Engine for Firecracker {
 /// A snapshot keeps these paths, so they are relative, and the same in every jail.
 fn in_jail(name: &str) -> String {
     format!("{WORK_DIR}/{name}")
+}
+
+/// Our end, and a blocking end for the disk server.
+fn lifeline() -> std::io::Result<(UnixStream, std::os::unix::net::UnixStream)> {
+    let (near, far) = std::os::unix::net::UnixStream::pair()?;
+    near.set_nonblocking(true)?;
+    Ok((UnixStream::from_std(near)?, far))
 }
 
 async fn flatten(disk: &DiskFiles, folder: &Folder) -> Result<File, Error> {

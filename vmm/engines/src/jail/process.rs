@@ -94,12 +94,15 @@ impl Jail {
     }
 
     /// Ends the VM when a process that serves it closes `lifeline`, or writes a reason to it.
+    /// Our end closes only after the kill, which a server can wait for.
     /// The guest would otherwise see I/O errors, and its code would be blamed for them.
-    pub(crate) fn depend_on(&self, server: &'static str, lifeline: UnixStream) {
+    pub(crate) fn depend_on(&self, server: &'static str, mut lifeline: UnixStream) {
         let (killer, pid) = (self.killer.clone(), self.pid);
         tokio::spawn(async move {
             let mut reason = String::new();
-            let _ = BufReader::with_capacity(256, lifeline.take(256)).read_line(&mut reason).await;
+            let _ = BufReader::with_capacity(256, (&mut lifeline).take(256))
+                .read_line(&mut reason)
+                .await;
             // A server also ends with its monitor, whose own cause then stands.
             if !is_exiting(pid) {
                 killer.kill(Cause::Lost(format!("the {server} stopped{}", reason.trim_end())));
