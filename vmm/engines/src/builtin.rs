@@ -46,7 +46,7 @@ impl Builtin {
         Self { jailer, kvm, spare: Spare::new() }
     }
 
-    /// A jail built ahead if there is one, which saves a fork a sixth of its time.
+    /// A jail built ahead if there is one.
     async fn monitor_for_fork(&self, spec: &JailSpec) -> Result<IdleMonitor, Error> {
         let (jailer, name) = (self.jailer.clone(), format!("after-{}", spec.name));
         let next = async move {
