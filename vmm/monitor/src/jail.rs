@@ -64,6 +64,11 @@ pub fn enter(
             confine(root, launch.walls, owner)?;
             if let Some(fuse) = fuse {
                 disk_server::spawn(fuse, disk, owner).context("starting the disk server")?;
+                if launch.walls == Walls::UserNamespace {
+                    // Until it is first asked, the file is root's, who is not mapped here, and
+                    // then nobody may open it for writing.
+                    fs::metadata(DISK_FILE).context("asking the disk server")?;
+                }
             }
             execute(&program, "firecracker", arguments)
         }
