@@ -12,7 +12,7 @@ const SOURCES: [&str; 7] = [
     "Cargo.lock",
     "Cargo.toml",
     "guest-agent",
-    "snapshots/disk",
+    "snapshots/layers",
     "vmm/builtin",
     "vmm/control",
     "vmm/monitor",

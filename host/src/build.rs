@@ -3,17 +3,17 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
 
+use warmfork_layers::Stack;
 use warmfork_protocol::{READY_LINE, Request};
 use warmfork_rootfs::{Cache, Kernel, check_ext4};
-use warmfork_snapshots::{Blob, Captured, Origin};
+use warmfork_snapshots::{Base, Blob, Naming, Snapshot};
 use warmfork_vmm::jail::JailSpec;
-use warmfork_vmm::{Boot, Capture, Disk, Vm};
+use warmfork_vmm::{Boot, Vm};
 
 use crate::controller::Core;
 use crate::error::check_range;
-use crate::microvm::{AGENT, CallError, Guest, Identity, random_bytes};
+use crate::microvm::{AGENT, CallError, Capture, Guest, Identity, Waking, random_bytes};
 use crate::{Controller, Engine, Error, ErrorCode, Eval, Limits, SnapshotInfo, blocking};
 
 /// - `reboot=k panic=-1`: a guest that crashes stops at once, and its monitor exits.
@@ -149,11 +149,7 @@ impl Build {
 impl Controller {
     /// Boots a guest, warms Python in it if it has one, and stores its snapshot.
     pub async fn build(&self, build: Build) -> Result<SnapshotInfo, Error> {
-        let built = self.0.build(Arc::new(build)).await;
-        if built.is_err() {
-            self.0.snapshots.collect().await;
-        }
-        built
+        self.0.build(Arc::new(build)).await
     }
 
     /// The tag of the default Python snapshot, which is built on first use, and again if it no
@@ -165,7 +161,7 @@ impl Controller {
         let (tag, engine) = self.0.default_tag().await?;
         let snapshots = self.snapshots();
         let runs_here =
-            async { self.0.microvm()?.engine_for(&*snapshots.lease(&tag).await?).await };
+            async { self.0.microvm()?.engine_for(&*snapshots.load(&tag).await?).await };
         match runs_here.await {
             Ok(_) => return Ok(tag),
             Err(error)
@@ -176,7 +172,7 @@ impl Controller {
             {
                 progress(&format!("{error}; building it again"));
                 // Another process may have done so first.
-                let _ = snapshots.delete(&tag).await;
+                let _ = snapshots.delete_force(&tag).await;
             }
             Err(_) => {}
         }
@@ -212,22 +208,26 @@ impl Core {
             kernel_args: format!("{KERNEL_ARGS} {}", build.kernel_args.join(" ")).trim_end().into(),
             vcpus: build.vcpus,
             memory_mib: build.memory_mib,
-            disk: Disk { image: image.path().into(), layers: Vec::new() },
+            disk: Stack::flat(image.file().clone()).map_err(|error| {
+                Error::new(ErrorCode::Internal, format!("cannot open the image: {error}"))
+            })?,
         };
         let jail = JailSpec { name: id.clone(), memory_limit_bytes: None };
         let vm = host.engine(kind).await?.boot(jail, boot).await.map_err(Error::of_vmm)?;
-        let capture = self.warm_and_capture(vm, id, &build).await.map_err(|error| {
-            Error::new(ErrorCode::BuildFailed, format!("cannot build {}: {error}", build.tag))
+        let capture = Capture {
+            naming: Naming::durable(&build.tag),
+            base: Base::Image(image),
+            machine,
+            source: None,
+            is_measured: false,
+            note: None,
+            is_last: true,
+        };
+        let snapshot = self.warm_and_capture(vm, id, &build, capture).await.map_err(|error| match error {
+            CallError::Host(error) => error,
+            _ => Error::new(ErrorCode::BuildFailed, format!("cannot build {}: {error}", build.tag)),
         })?;
-
-        (build.progress)("storing the snapshot");
-        let created_at_unix = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let origin = Origin { created_at_unix, branched_from: None, pause_micros: None };
-        let Capture { state, memory, disk, .. } = capture;
-        let captured = Captured { origin, machine, state, memory, image: Arc::new(image), disk };
-        let snapshot =
-            self.snapshots.with_store(move |store| store.publish(&build.tag, captured)).await?;
-        Ok(self.snapshots.describe(&snapshot))
+        self.snapshots.describe(&snapshot).await
     }
 
     async fn gather(
@@ -235,7 +235,7 @@ impl Core {
         build: Arc<Build>,
         own_kernel: Option<Kernel>,
         cache: Cache,
-    ) -> Result<(Kernel, Blob), Error> {
+    ) -> Result<(Kernel, Arc<Blob>), Error> {
         let progress = build.progress.clone();
         let fetch = move || {
             let image = match &build.rootfs {
@@ -255,11 +255,12 @@ impl Core {
         vm: Box<dyn Vm>,
         id: String,
         build: &Build,
-    ) -> Result<Capture, CallError> {
+        capture: Capture,
+    ) -> Result<Snapshot, CallError> {
         self.await_boot(&*vm).await?;
         let machine_id = hex::encode(random_bytes::<16>());
         let identity = Identity { id, machine_id, keep_seeds: false, memory_limit_bytes: None };
-        let guest = Guest::adopt(vm, &identity, &self.config).await?;
+        let guest = Guest::adopt(vm, &identity, Waking::Renewed, &self.config).await?;
         let work = async {
             (build.progress)("warming the interpreter");
             let warm = Request::Warm { preload: build.preload.clone() };
@@ -268,7 +269,7 @@ impl Core {
             }
             (build.progress)("taking the snapshot");
             guest.command(Request::Settle, self.config.limit(60)).await?;
-            guest.capture().await
+            guest.capture(&self.snapshots, capture, |_| (build.progress)("storing the snapshot")).await
         };
         let captured = work.await;
         guest.end().await;

@@ -1,9 +1,8 @@
 //! A controller's settings.
 
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::time::Duration;
-use std::{env, fmt};
+use std::env;
 
 use warmfork_rootfs::Cache;
 
@@ -109,13 +108,13 @@ pub enum Isolation {
 /// Gives an enum `Display` and `FromStr`, from one list of names.
 macro_rules! named {
     ($type:ident, $what:literal, $($variant:ident = $name:literal),+) => {
-        impl fmt::Display for $type {
-            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        impl std::fmt::Display for $type {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 formatter.pad(match self { $(Self::$variant => $name),+ })
             }
         }
 
-        impl FromStr for $type {
+        impl std::str::FromStr for $type {
             type Err = Error;
 
             fn from_str(text: &str) -> Result<Self, Error> {
@@ -129,6 +128,8 @@ macro_rules! named {
         }
     };
 }
+
+pub(crate) use named;
 
 named!(Engine, "an engine", Firecracker = "firecracker", Builtin = "builtin");
 named!(

@@ -1,7 +1,7 @@
 //! The one core under the library, the command line and REST.
 
-use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::{BTreeMap, HashSet};
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::UNIX_EPOCH;
 
@@ -15,7 +15,7 @@ const MICROVM_MARK: &str = "served-microvms";
 
 /// Builds snapshots, forks them, and owns the sandboxes. Clones are handles to one controller.
 ///
-/// Its sandboxes end with it, even if its process is killed.
+/// Its sandboxes end with it, even if its process is killed, unless they are paused.
 #[derive(Clone)]
 pub struct Controller(pub(crate) Arc<Core>);
 
@@ -24,10 +24,13 @@ pub(crate) struct Core {
     pub snapshots: Snapshots,
     pub sandboxes: Mutex<BTreeMap<String, Sandbox>>,
     pub parents: ParentRegistry,
+    /// The names of those that a request is changing.
+    pub busy_workspaces: Mutex<HashSet<String>>,
     microvm: Result<MicroVmHost, Error>,
     floor: Isolation,
-    /// Starts at random, so that two controllers never give out one id.
-    next_serial: AtomicU64,
+    next_serial: AtomicU16,
+    /// Random, so that two controllers never give out one id.
+    id_suffix: String,
 }
 
 impl Controller {
@@ -53,18 +56,21 @@ impl Controller {
             }
             Err(_) => {}
         }
-        snapshots.collect().await;
-        let next_serial = AtomicU64::new(u64::from_le_bytes(random_bytes()) >> 17);
-        let (sandboxes, parents) = Default::default();
-        Ok(Self(Arc::new(Core {
+        snapshots.tidy().await;
+        let (sandboxes, parents, busy_workspaces, next_serial) = Default::default();
+        let core = Arc::new(Core {
             config,
             snapshots,
             sandboxes,
             parents,
+            busy_workspaces,
             microvm,
             floor,
             next_serial,
-        })))
+            id_suffix: hex::encode(random_bytes::<4>()),
+        });
+        core.register(&Sandbox::find_paused(&core).await?);
+        Ok(Self(core))
     }
 
     /// The weakest isolation that this controller will ever use.
@@ -92,7 +98,8 @@ impl Controller {
         lock(&self.0.sandboxes).get(id).cloned().ok_or_else(|| Error::sandbox_not_found(id))
     }
 
-    /// Ends every sandbox and build, and waits until no process, file or cgroup of theirs is left.
+    /// Ends every build and every sandbox that is not paused. It waits until no process, file or
+    /// cgroup of theirs is left, and until every snapshot is durable.
     pub async fn shut_down(&self) {
         let sandboxes = std::mem::take(&mut *lock(&self.0.sandboxes));
         sandboxes.values().for_each(Sandbox::kill);
@@ -101,7 +108,6 @@ impl Controller {
             host.jailer.shut_down().await;
         }
         self.0.snapshots.settle().await;
-        self.0.snapshots.collect().await;
     }
 }
 
@@ -112,7 +118,13 @@ impl Core {
 
     pub fn new_id(&self, prefix: &str) -> String {
         let seconds = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        format!("{prefix}-{seconds:x}-{:012x}", self.next_serial.fetch_add(1, Ordering::Relaxed))
+        let serial = self.next_serial.fetch_add(1, Ordering::Relaxed);
+        format!("{prefix}-{seconds:x}-{serial:04x}{}", self.id_suffix)
+    }
+
+    pub fn register(&self, sandboxes: &[Sandbox]) {
+        let entries = sandboxes.iter().map(|sandbox| (sandbox.id().to_owned(), sandbox.clone()));
+        lock(&self.sandboxes).extend(entries);
     }
 }
 

@@ -5,7 +5,7 @@ use warmfork_vmm::jail::Weakness;
 use warmfork_vmm::kvm::Kvm;
 
 use crate::microvm::{MicroVmHost, find_firecracker, no_policy_warning};
-use crate::{Config, Engine, Snapshots, blocking, controller};
+use crate::{Config, Engine, SnapshotInfo, SnapshotStatus, Snapshots, blocking, controller};
 
 /// One finding of [`doctor`].
 #[derive(Debug, Clone)]
@@ -83,14 +83,12 @@ async fn check_data_dir(config: &Config) -> Check {
                 format!("cannot write to {path}: {error}. Fix: grant access, or use --data-dir");
             Check::failed("data_dir", CheckStatus::Error, &message)
         }
-        (Ok(snapshots), Ok(_)) => match snapshots.iter().find(|snapshot| snapshot.damage.is_some())
-        {
-            Some(snapshot) => {
-                let (tag, damage) = (&snapshot.tag, snapshot.damage.as_deref().unwrap_or_default());
+        (Ok(snapshots), Ok(_)) => match snapshots.iter().find(|it| it.status != SnapshotStatus::Ready) {
+            Some(SnapshotInfo { tag, status: SnapshotStatus::Failed(damage), .. }) => {
                 let message = format!("{damage}. Fix: `warmfork rmi {tag}`, and build it again");
                 Check::failed("data_dir", CheckStatus::Warn, &message)
             }
-            None => Check::ok("data_dir", format!("{path}, snapshots: {}", snapshots.len())),
+            _ => Check::ok("data_dir", format!("{path}, snapshots: {}", snapshots.len())),
         },
     }
 }
@@ -121,7 +119,12 @@ async fn check_jail(config: &Config) -> Vec<Check> {
         Check::of_jail(
             "fuse",
             &jail.fuse,
-            "Firecracker's disks are copy-on-write on any filesystem",
+            "Firecracker's disks and layers are copied on no filesystem",
+        ),
+        Check::of_jail(
+            "userfaultfd",
+            &warmfork_vmm::userfaultfd_weakness(),
+            "compressed memory is fetched page by page",
         ),
         Check::ok("engine", format!("new snapshots use {}", host.choose_engine(None).await)),
     ];

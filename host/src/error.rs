@@ -20,6 +20,10 @@ pub enum ErrorCode {
     SnapshotNotFound,
     /// A snapshot already has that tag.
     SnapshotExists,
+    /// The snapshot is still being written.
+    SnapshotWriting,
+    /// Other snapshots are linked to it.
+    SnapshotHasDependents,
     /// A file of the snapshot is missing or changed.
     SnapshotDamaged,
     /// The snapshot needs another CPU, engine or version.
@@ -30,6 +34,18 @@ pub enum ErrorCode {
     SandboxStopped,
     /// The sandbox died, and not by its code's doing. Work may be tried again in another.
     SandboxLost,
+    /// The sandbox takes no calls until it is resumed.
+    SandboxPaused,
+    /// The sandbox was rolled back, paused or suspended during the call.
+    CallInterrupted,
+    /// No workspace has that name.
+    WorkspaceNotFound,
+    /// A workspace already has that name.
+    WorkspaceExists,
+    /// Another request is changing the workspace.
+    WorkspaceBusy,
+    /// The data folder's filesystem has no room.
+    StorageFull,
     /// The guest is running but did not answer in time.
     GuestUnresponsive,
     /// The sandbox has too many calls in flight.
@@ -56,6 +72,14 @@ impl ErrorCode {
             Self::SandboxNotFound => "sandbox_not_found",
             Self::SandboxStopped => "sandbox_stopped",
             Self::SandboxLost => "sandbox_lost",
+            Self::SnapshotWriting => "snapshot_writing",
+            Self::SnapshotHasDependents => "snapshot_has_dependents",
+            Self::SandboxPaused => "sandbox_paused",
+            Self::CallInterrupted => "call_interrupted",
+            Self::WorkspaceNotFound => "workspace_not_found",
+            Self::WorkspaceExists => "workspace_exists",
+            Self::WorkspaceBusy => "workspace_busy",
+            Self::StorageFull => "storage_full",
             Self::GuestUnresponsive => "guest_unresponsive",
             Self::TooManyCalls => "too_many_calls",
             Self::BuildFailed => "build_failed",
@@ -90,10 +114,12 @@ impl Error {
     pub(crate) fn of_store(error: warmfork_snapshots::Error) -> Self {
         use warmfork_snapshots::Error as Store;
         let code = match error {
+            _ if error.is_storage_full() => ErrorCode::StorageFull,
+            Store::HasDependents { .. } => ErrorCode::SnapshotHasDependents,
             Store::NotFound(_) => ErrorCode::SnapshotNotFound,
             Store::Exists(_) => ErrorCode::SnapshotExists,
             Store::Damaged { .. } => ErrorCode::SnapshotDamaged,
-            Store::TooNew(_) => ErrorCode::SnapshotIncompatible,
+            Store::TooNew(_) | Store::Unreleased(_) => ErrorCode::SnapshotIncompatible,
             Store::Io { .. } | Store::Catalog(_) => ErrorCode::Internal,
         };
         Self::new(code, error.to_string())
@@ -111,6 +137,7 @@ impl Error {
     pub(crate) fn of_vmm(error: warmfork_vmm::Error) -> Self {
         let code = match error {
             warmfork_vmm::Error::Unavailable(_) => ErrorCode::Unavailable,
+            _ if error.is_storage_full() => ErrorCode::StorageFull,
             _ => ErrorCode::Internal,
         };
         Self::new(code, error.to_string())

@@ -4,14 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::future::join_all;
-use warmfork_vmm::jail::{Cause, JailSpec};
-use warmfork_vmm::{Disk, Restore};
+use warmfork_snapshots::Snapshot;
 
 use crate::controller::Core;
 use crate::error::check_range;
-use crate::microvm::{CallError, Guest, Identity, random_bytes};
-use crate::snapshots::Lease;
-use crate::{Controller, Engine, Error, ErrorCode, Sandbox, lock};
+use crate::microvm::{Identity, Waking, random_bytes};
+use crate::{Controller, Error, Sandbox};
 
 /// Below this a monitor and a guest kernel leave nothing for code.
 const MIN_MEMORY_LIMIT_MIB: u64 = 64;
@@ -19,9 +17,9 @@ const MIN_MEMORY_LIMIT_MIB: u64 = 64;
 /// Sandboxes to make.
 #[derive(Debug, Clone)]
 pub struct Fork {
-    tag: String,
+    pub(crate) tag: String,
     count: usize,
-    memory_limit_mib: Option<u64>,
+    pub(crate) memory_limit_mib: Option<u64>,
     keep_seeds: bool,
 }
 
@@ -55,8 +53,7 @@ impl Controller {
         if let Some(limit) = fork.memory_limit_mib {
             check_range("memory_limit_mib", limit, MIN_MEMORY_LIMIT_MIB..=u32::MAX.into())?;
         }
-        let snapshot = Arc::new(self.0.snapshots.lease(&fork.tag).await?);
-        let engine = self.0.microvm()?.engine_for(&snapshot).await?;
+        let snapshot = self.0.snapshots.load(&fork.tag).await?;
 
         let failed = AtomicBool::new(false);
         let children = (0..fork.count).map(|_| async {
@@ -64,18 +61,17 @@ impl Controller {
             if failed.load(Ordering::Relaxed) {
                 return Ok(None);
             }
-            let child = self.0.start_child(&snapshot, engine, &fork).await;
+            let child = self.0.start_child(&snapshot, &fork).await;
             failed.fetch_or(child.is_err(), Ordering::Relaxed);
             child.map(Some)
         });
         let results: Vec<Result<_, Error>> = join_all(children).await;
         if let Some(error) = results.iter().find_map(|result| result.as_ref().err()) {
-            join_all(results.iter().flatten().flatten().map(Sandbox::end)).await;
+            join_all(results.iter().flatten().flatten().map(Sandbox::discard)).await;
             return Err(error.clone());
         }
         let sandboxes: Vec<Sandbox> = results.into_iter().flatten().flatten().collect();
-        let entries = sandboxes.iter().map(|sandbox| (sandbox.id().to_owned(), sandbox.clone()));
-        lock(&self.0.sandboxes).extend(entries);
+        self.0.register(&sandboxes);
         Ok(sandboxes)
     }
 }
@@ -83,8 +79,7 @@ impl Controller {
 impl Core {
     async fn start_child(
         self: &Arc<Self>,
-        snapshot: &Arc<Lease>,
-        engine: Engine,
+        snapshot: &Arc<Snapshot>,
         fork: &Fork,
     ) -> Result<Sandbox, Error> {
         let identity = Identity {
@@ -93,49 +88,7 @@ impl Core {
             keep_seeds: fork.keep_seeds,
             memory_limit_bytes: fork.memory_limit_mib.map(|mib| mib << 20),
         };
-        let jail =
-            JailSpec { name: identity.id.clone(), memory_limit_bytes: identity.memory_limit_bytes };
-        let restore = Restore {
-            state: snapshot.state.path().into(),
-            memory: snapshot.memory.path().into(),
-            disk: Disk {
-                image: snapshot.image.path().into(),
-                layers: vec![snapshot.disk.path().into()],
-            },
-        };
-        let failure =
-            |code, reason: String| Error::new(code, format!("cannot fork {}: {reason}", fork.tag));
-        let started = std::time::Instant::now();
-        let restored = self.microvm()?.engine(engine).await?.restore(jail, restore);
-        let vm = match tokio::time::timeout(self.config.limit(30), restored).await {
-            Ok(restored) => {
-                restored.map_err(|error| failure(ErrorCode::Internal, error.to_string()))?
-            }
-            Err(_) => {
-                return Err(failure(
-                    ErrorCode::Internal,
-                    "the monitor did not start in time".into(),
-                ));
-            }
-        };
-        let restored_after = started.elapsed();
-        let guest = Guest::adopt(vm, &identity, &self.config).await.map_err(|error| {
-            let code = match &error {
-                CallError::Stopped(stop)
-                    if matches!(stop.cause, Cause::Lost(_) | Cause::Killed) =>
-                {
-                    ErrorCode::SandboxLost
-                }
-                CallError::Silent(_) => ErrorCode::GuestUnresponsive,
-                CallError::Stopped(_) | CallError::Failed(_) => ErrorCode::RenewalFailed,
-            };
-            failure(code, format!("renewing the child failed: {error}"))
-        })?;
-        tracing::debug!(
-            "{}: restored after {restored_after:?}, renewed after {:?}",
-            identity.id,
-            started.elapsed()
-        );
-        Ok(Sandbox::new(self, guest, identity, snapshot.clone(), engine))
+        let live = self.start_vm(snapshot, identity.id.clone(), &identity, Waking::Renewed).await?;
+        Ok(Sandbox::new(self, identity, live, snapshot))
     }
 }

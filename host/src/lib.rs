@@ -34,6 +34,7 @@ mod rung;
 mod sandbox;
 mod setup;
 mod snapshots;
+mod workspaces;
 
 pub use build::Build;
 pub use config::{Config, Engine, Isolation};
@@ -46,9 +47,10 @@ pub use rung::{
     Capabilities, Env, ForkableSandbox, MicroVm, ParentHandle, ParentRegistry, RunError,
     SnippetResult, WarmSpec,
 };
-pub use sandbox::{GuestStatus, Sandbox, SandboxInfo, SandboxState};
+pub use sandbox::{Branch, BranchMode, GuestStatus, PendingBranch, Sandbox, SandboxInfo, SandboxState};
 pub use setup::FirecrackerRelease;
-pub use snapshots::{SnapshotDetail, SnapshotFile, SnapshotInfo, Snapshots};
+pub use snapshots::{Compact, SnapshotDetail, SnapshotFile, SnapshotInfo, SnapshotStatus, Snapshots};
+pub use workspaces::{Workspace, WorkspaceStatus};
 
 /// Runs blocking work off the async threads.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

@@ -52,7 +52,7 @@ fn hash(path: &Path) -> u64 {
         (offset, bytes).hash(&mut hasher);
         Ok(())
     };
-    warmfork_disk::sparse::for_each_run(&File::open(path).unwrap(), add).unwrap();
+    warmfork_layers::sparse::for_each_run(&File::open(path).unwrap(), add).unwrap();
     hasher.finish()
 }
 

@@ -33,6 +33,8 @@ pub(crate) enum CallError {
     Silent(Duration),
     /// The agent's reason, or its wrong answer.
     Failed(String),
+    /// Storing a capture failed.
+    Host(crate::Error),
 }
 
 pub(super) struct Agent {

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use rustix::rand::{GetRandomFlags, getrandom};
+use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
+use warmfork_layers::Runs;
 use warmfork_protocol::{Renewal, Reply, Request, Status, Stream as AgentStream};
 use warmfork_vmm::jail::{Cause, Jail};
-use warmfork_vmm::{Capture, Vm};
+use warmfork_vmm::Vm;
 
 use super::agent::{Agent, CallError};
 use crate::execution::Listener;
@@ -21,7 +23,7 @@ const CLOCK_TOLERANCE: Duration = Duration::from_millis(250);
 const OVERHEAD_BYTES: u64 = 32 << 20;
 
 /// What a guest is renewed to.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub id: String,
     pub machine_id: String,
@@ -29,22 +31,32 @@ pub(crate) struct Identity {
     pub memory_limit_bytes: Option<u64>,
 }
 
+/// What a guest is told when it wakes.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Waking {
+    /// It is a new child.
+    Renewed,
+    /// It is the one and only continuation of itself, so it needs nothing but the time.
+    Unchanged,
+}
+
 /// Dropping it kills the VM.
 pub(crate) struct Guest {
-    vm: Arc<dyn Vm>,
-    agent: Agent,
-    /// The time that captures have taken. Held during one.
-    capturing: Mutex<Duration>,
+    pub(super) vm: Arc<dyn Vm>,
+    pub(super) agent: Agent,
+    /// The time for which captures have frozen it. Held while one does.
+    pub(super) capturing: Mutex<Duration>,
     /// How long the agent may take over something that it does at once.
     pub patience: Duration,
 }
 
 impl Guest {
-    /// Connects to the agent of a guest that has booted or been restored, and renews it. If that
+    /// Connects to the agent of a guest that has booted or been restored, and wakes it. If that
     /// fails, the VM is gone.
     pub async fn adopt(
         vm: Box<dyn Vm>,
         identity: &Identity,
+        waking: Waking,
         config: &Config,
     ) -> Result<Self, CallError> {
         let (vm, patience): (Arc<dyn Vm>, _) = (vm.into(), config.limit(5));
@@ -54,7 +66,10 @@ impl Guest {
         let renew = async {
             // Only then is the time read.
             let _ = connected.await;
-            guest.renew(identity, limit).await
+            match waking {
+                Waking::Renewed => guest.renew(identity, limit).await,
+                Waking::Unchanged => guest.thaw().await,
+            }
         };
         match guest.within(limit, renew).await {
             Ok(()) => Ok(guest),
@@ -153,25 +168,20 @@ impl Guest {
         })
     }
 
-    /// Captures the guest with its user code frozen, and lets it run on. Await this to its end.
-    pub async fn capture(&self) -> Result<Capture, CallError> {
-        let (mut time_in_captures, started) = (self.capturing.lock().await, Instant::now());
-        let capture = async {
-            self.command(Request::Freeze, self.patience).await?;
-            let _suspended = self.agent.suspend().await;
-            let captured =
-                self.within(120 * self.patience, async { Ok(self.vm.capture().await?) }).await;
-            if let Err(CallError::Silent(_)) = captured {
-                self.jail().kill_as_lost("the monitor hung while it took a snapshot");
-            }
-            captured
-        };
-        let captured = capture.await;
-        // The guest's clock may have stood still too. It is thawed whatever becomes of that.
+    /// Whether its pages are fetched as it needs them.
+    pub fn is_paged(&self) -> bool {
+        self.vm.pager().is_some()
+    }
+
+    /// The first pages that it had to wait for, if it is paged and still runs.
+    pub async fn touched_pages(&self) -> Option<Runs> {
+        self.vm.pager()?.touched().await.ok()
+    }
+
+    /// The guest's clock may have stood still too. It is thawed whatever becomes of that.
+    pub(super) async fn thaw(&self) -> Result<(), CallError> {
         let clock = self.set_clock().await;
-        let thawed = self.command(Request::Thaw, self.patience).await;
-        *time_in_captures += started.elapsed();
-        captured.and_then(|capture| clock.and(thawed).map(|()| capture))
+        clock.and(self.command(Request::Thaw, self.patience).await)
     }
 
     async fn set_clock(&self) -> Result<(), CallError> {
@@ -198,7 +208,12 @@ impl Guest {
     /// healthy monitor, it is the code that has wedged its guest.
     async fn end_silent_guest(&self) -> Result<Outcome, CallError> {
         let checked =
-            self.within(self.patience, async { Ok(self.vm.check_monitor().await?) }).await;
+            self.within(self.patience, async {
+                if let Some(pager) = self.vm.pager() {
+                    pager.touched().await?;
+                }
+                Ok(self.vm.check_monitor().await?)
+            }).await;
         match checked {
             Ok(()) => self.jail().kill_as_crashed(),
             Err(_) => self.jail().kill_as_lost("the monitor stopped answering"),
@@ -244,7 +259,7 @@ impl Guest {
         }
     }
 
-    async fn within<T>(
+    pub(super) async fn within<T>(
         &self,
         limit: Duration,
         work: impl Future<Output = Result<T, CallError>>,
@@ -263,6 +278,7 @@ impl From<warmfork_vmm::Error> for CallError {
     fn from(error: warmfork_vmm::Error) -> Self {
         match error {
             warmfork_vmm::Error::Stopped(stop) => Self::Stopped(stop),
+            full if full.is_storage_full() => Self::Host(crate::Error::of_vmm(full)),
             other => Self::Failed(other.to_string()),
         }
     }
@@ -277,6 +293,7 @@ impl fmt::Display for CallError {
                 write!(formatter, "the guest did not answer in {} s", limit.as_secs())
             }
             Self::Failed(reason) => formatter.write_str(reason),
+            Self::Host(error) => error.fmt(formatter),
         }
     }
 }

@@ -76,7 +76,7 @@ impl MicroVmHost {
 
     /// The engine that `snapshot` runs on, once all that it needs is known to be here.
     pub async fn engine_for(&self, snapshot: &Snapshot) -> Result<Engine, Error> {
-        let machine = &snapshot.manifest.machine;
+        let machine = &snapshot.summary.machine;
         let refuse = |reason: String| {
             let message = format!("snapshot {} cannot run on this host: {reason}", snapshot.tag);
             Error::new(ErrorCode::SnapshotIncompatible, message)

@@ -67,8 +67,8 @@ impl ForkableSandbox for MicroVm {
         let mut spec = WarmSpec::new(RUNG);
         spec.extra.insert("snapshot".into(), tag.clone());
         // A tag can be given to another snapshot. `warm` deals with one that is missing or damaged.
-        if let Ok(detail) = self.controller.snapshots().detail(tag).await {
-            spec.extra.insert("digest".into(), detail.digest);
+        if let Ok(snapshot) = self.controller.snapshots().load(tag).await {
+            spec.extra.insert("digest".into(), snapshot.summary.id.clone());
         }
         Ok(spec)
     }

@@ -1,196 +1,244 @@
-//! Immutable files, named by their content.
+//! The folder of blobs.
 //!
 //! Whoever uses a blob holds a shared lock on it, and the collector removes only what it can lock
 //! alone. A blob is hashed again only when its stamp, which any write changes, is not on record, so
-//! checking one costs the same whatever its size.
+//! checking one costs the same whatever its size. Names change only under the folder's own lock.
 
-use std::collections::HashSet;
-use std::fs::{self, File, Permissions};
+use std::collections::HashMap;
+use std::fs::{self, File, Metadata, Permissions};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
 
-use rustix::fs::{Advice, fadvise};
-use warmfork_disk::{BLOCK_BYTES, sparse};
+use warmfork_layers::sparse;
 
+use crate::background::Chores;
+use crate::blob::{Blob, BlobRef, Draft, STAGED_PREFIX, Seal, digest, is_blob_name};
 use crate::catalog::Catalog;
 use crate::error::{Error, failed_to};
-use crate::manifest::{BlobRef, is_digest};
+use crate::{lock, random_name};
 
-const PARTIAL_PREFIX: &str = "partial-";
-/// The kernel reads ahead no more than this for one piece of advice.
-const READAHEAD_BYTES: u64 = 128 << 10;
+/// A blob, or what is wrong with it.
+pub(crate) type Checked = Result<Arc<Blob>, String>;
 
-/// A checked file in the store, which stays there while this is held.
 #[derive(Debug)]
-pub struct Blob {
-    pub(crate) reference: BlobRef,
-    path: PathBuf,
-    file: File,
+pub(crate) struct Blobs {
+    pub directory: PathBuf,
+    catalog: Arc<Catalog>,
+    chores: Chores,
+    known: Mutex<HashMap<String, Known>>,
 }
 
-impl Blob {
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// The space that it takes on disk.
-    pub fn stored_bytes(&self) -> u64 {
-        self.file.metadata().map_or(0, |metadata| metadata.blocks() * 512)
-    }
-
-    /// Starts reading it into the page cache. KVM gives a guest a private copy of each page that it
-    /// had to wait for.
-    pub fn prefetch(&self) {
-        for extent in sparse::extents(&self.file).unwrap_or_default() {
-            for offset in extent.step_by(READAHEAD_BYTES as usize) {
-                let _ =
-                    fadvise(&self.file, offset, READAHEAD_BYTES.try_into().ok(), Advice::WillNeed);
-            }
-        }
-    }
+/// What this process remembers of a name.
+#[derive(Debug, Default)]
+struct Known {
+    open: Weak<Blob>,
+    good_stamp: String,
+    is_in_page_cache: bool,
 }
 
-pub(crate) struct Blobs<'a> {
-    pub directory: &'a Path,
-    pub catalog: &'a Catalog,
-}
+impl Blobs {
+    pub fn new(directory: PathBuf, catalog: Arc<Catalog>, chores: Chores) -> Self {
+        Self { directory, catalog, chores, known: Mutex::default() }
+    }
 
-impl Blobs<'_> {
-    /// The blob, or what is wrong with it.
-    pub fn open(&self, reference: &BlobRef) -> Result<Result<Blob, String>, Error> {
-        let path = self.directory.join(&reference.digest);
-        let fault = |what: &str| Ok(Err(format!("{} {what}", path.display())));
-        let file = match File::open(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return fault("is missing"),
-            other => other.map_err(failed_to("open", &path))?,
+    pub fn open(&self, reference: &BlobRef) -> Result<Checked, Error> {
+        let fault = |what: &str| {
+            Ok(Err(format!("{} {what}", self.directory.join(&reference.name).display())))
         };
-        let metadata = file.lock_shared().and_then(|()| file.metadata());
-        let metadata = metadata.map_err(failed_to("lock", &path))?;
-        if metadata.nlink() == 0 {
-            return fault("is missing");
-        }
+        let Some((blob, metadata)) = self.hold(reference)? else {
+            // A staged blob may have been sealed since its manifest was written.
+            return match self.catalog.digest_of(&reference.name)? {
+                Some(name) => self.open(&BlobRef { name, bytes: reference.bytes }),
+                None => fault("is missing"),
+            };
+        };
         if metadata.len() != reference.bytes {
             return fault(&format!("has {} bytes, not {}", metadata.len(), reference.bytes));
         }
         let stamp = stamp(&metadata);
-        let digest = match self.catalog.digest_at(&stamp)? {
-            Some(digest) => digest,
-            None => {
-                let digest = digest(&file, |_, _| Ok(())).map_err(failed_to("read", &path))?;
-                self.catalog.add_stamp(&stamp, &digest)?;
-                digest
+        if blob.is_sealed() && self.know(&reference.name, |known| known.good_stamp != stamp) {
+            let found = match self.catalog.digest_of(&stamp)? {
+                Some(digest) => digest,
+                None => {
+                    let (digest, _) = digest(&blob.file).map_err(failed_to("read", &blob.path))?;
+                    self.catalog.add_stamp(&stamp, &digest)?;
+                    digest
+                }
+            };
+            if found != reference.name {
+                return fault("does not match its checksum");
             }
-        };
-        if digest != reference.digest {
-            return fault("does not match its checksum");
+            self.know(&reference.name, |known| known.good_stamp = stamp);
         }
-        Ok(Ok(Blob { reference: reference.clone(), path, file }))
+        Ok(Ok(blob))
     }
 
-    /// Copies a user's file in, unless it is unchanged since it was last copied.
-    pub fn import(&self, path: &Path) -> Result<Blob, Error> {
-        let source = File::open(path).map_err(failed_to("open", path))?;
-        let metadata = source.metadata().map_err(failed_to("read", path))?;
-        if let Some(digest) = self.catalog.digest_at(&stamp(&metadata))?
-            && let Ok(blob) = self.open(&BlobRef { digest, bytes: metadata.len() })?
-        {
-            return Ok(blob);
+    /// Starts reading a blob into the page cache, once. KVM gives a guest a private copy of each
+    /// page that it had to wait for.
+    pub fn prefetch(&self, blob: &Blob) {
+        let name = &blob.reference.name;
+        if !self.know(name, |known| std::mem::replace(&mut known.is_in_page_cache, true)) {
+            blob.prefetch();
         }
-        let blob = self.add(&source)?;
-        self.catalog.add_stamp(&stamp(&metadata), &blob.reference.digest)?;
+    }
+
+    /// A file of `bytes` zeros.
+    pub fn draft(&self, bytes: u64) -> Result<Draft, Error> {
+        let name = format!("{STAGED_PREFIX}{}", random_name());
+        let path = self.directory.join(&name);
+        let create = || {
+            // The collector takes this alone, so it never sees a draft that is not locked.
+            let directory = File::open(&self.directory)?;
+            directory.lock_shared()?;
+            let file = File::create_new(&path)?.into();
+            let draft = Draft { name, path: path.clone(), file, is_kept: false };
+            draft.file.lock_shared().and_then(|()| draft.file.set_len(bytes)).map(|()| draft)
+        };
+        create().map_err(failed_to("write to", &self.directory))
+    }
+
+    /// Ends the writing.
+    pub fn stage(&self, mut draft: Draft) -> Result<Arc<Blob>, Error> {
+        let reference = BlobRef { name: draft.name.clone(), bytes: draft.fill(sparse::length)? };
+        let blob = self.open(&reference)?.map_err(|fault| self.lost(fault))?;
+        self.know(&reference.name, |known| known.is_in_page_cache = true);
+        draft.is_kept = true;
         Ok(blob)
     }
 
-    /// Copies `source` in, without its zeros.
-    pub fn add(&self, source: &File) -> Result<Blob, Error> {
-        let write = || {
-            // The collector takes this alone, so it never sees a partial file that is not locked.
-            let directory = File::open(self.directory)?;
-            directory.lock_shared()?;
-            let partial =
-                tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempfile_in(self.directory)?;
-            let file = partial.as_file();
-            file.lock_shared()?;
-            directory.unlock()?;
-
-            let bytes = source.metadata()?.len();
-            file.set_len(bytes)?;
-            let digest = digest(source, |offset, run| file.write_all_at(run, offset))?;
-            // Jails read it under their own uids. The folder keeps everyone else out.
-            file.set_permissions(Permissions::from_mode(0o444))?;
-            file.sync_all()?;
-            Ok((directory, partial, BlobRef { digest, bytes }))
-        };
-        let (directory, partial, reference) =
-            write().map_err(failed_to("write to", self.directory))?;
-
-        // Held alone, so that two writers of equal content end up with one file.
-        directory.lock().map_err(failed_to("lock", self.directory))?;
-        if let Ok(existing) = self.open(&reference)? {
-            return Ok(existing);
+    /// Copies a user's file in, unless it is unchanged since it was last copied.
+    pub fn import(&self, path: &Path) -> Result<Arc<Blob>, Error> {
+        let source = File::open(path).map_err(failed_to("open", path))?;
+        let metadata = source.metadata().map_err(failed_to("read", path))?;
+        if let Some(name) = self.catalog.digest_of(&stamp(&metadata))?
+            && let Ok(blob) = self.open(&BlobRef { name, bytes: metadata.len() })?
+        {
+            return Ok(blob);
         }
-        let path = self.directory.join(&reference.digest);
-        let persist = || {
-            let file = partial.persist(&path)?;
-            directory.sync_all()?;
-            Ok((file.metadata()?, file))
-        };
-        let (metadata, file) = persist().map_err(failed_to("write", &path))?;
-        self.catalog.add_stamp(&stamp(&metadata), &reference.digest)?;
-        Ok(Blob { reference, path, file })
+        let draft = self.draft(metadata.len())?;
+        draft.fill(|file| sparse::for_each_run(&source, |at, run| file.write_all_at(run, at)))?;
+        let blob = self.seal(&self.stage(draft)?)?;
+        self.catalog.add_stamp(&stamp(&metadata), &blob.reference.name)?;
+        Ok(blob)
     }
 
-    /// Removes each file that nobody holds and that `tagged` does not name.
-    pub fn collect(
-        &self,
-        tagged: impl Fn() -> Result<HashSet<String>, Error>,
-    ) -> Result<(), Error> {
-        let list = || {
-            let directory = File::open(self.directory)?;
-            directory.lock()?;
-            let names = fs::read_dir(self.directory)?.map(|entry| Ok(entry?.file_name()));
-            Ok((names.collect::<io::Result<Vec<_>>>()?, directory))
+    /// The same bytes, without zeros, on the disk and named by content. The name itself is
+    /// durable after [`Self::sync_names`].
+    pub fn seal(&self, blob: &Arc<Blob>) -> Result<Arc<Blob>, Error> {
+        if blob.is_sealed() {
+            return Ok(blob.clone());
+        }
+        let mut seal = lock(&blob.seal);
+        match &*seal {
+            Seal::Done(sealed) => return Ok(sealed.clone()),
+            Seal::SyncFailed(kind) => return Err(failed_to("sync", &blob.path)((*kind).into())),
+            Seal::NotYet => {}
+        }
+        let (name, zeros) = digest(&blob.file).map_err(failed_to("read", &blob.path))?;
+        // Another process may be sealing it too, and have gone further.
+        if let Ok(writable) = File::options().write(true).open(&blob.path) {
+            sparse::punch(&writable, &zeros).map_err(failed_to("write", &blob.path))?;
+        }
+        // Jails read it under their own uids. The folder keeps everyone else out.
+        let read_only = blob.file.set_permissions(Permissions::from_mode(0o444));
+        read_only.map_err(failed_to("write", &blob.path))?;
+        let synced = blob.file.sync_all().inspect_err(|error| *seal = Seal::SyncFailed(error.kind()));
+        synced.map_err(failed_to("sync", &blob.path))?;
+        let sealed = self.rename(blob, BlobRef { name, bytes: blob.bytes() })?;
+        *seal = Seal::Done(sealed.clone());
+        Ok(sealed)
+    }
+
+    pub fn sync_names(&self) -> Result<(), Error> {
+        let synced = File::open(&self.directory).and_then(|directory| directory.sync_all());
+        synced.map_err(failed_to("sync", &self.directory))
+    }
+
+    pub fn names(&self) -> Result<Vec<String>, Error> {
+        let entries = fs::read_dir(&self.directory).map_err(failed_to("list", &self.directory))?;
+        let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        Ok(names.filter(|name| is_blob_name(name)).collect())
+    }
+
+    /// Removes a blob, by either of its names, if no tag names it and nobody holds it.
+    pub fn collect(&self, name: &str) -> Result<(), Error> {
+        if self.catalog.is_referenced(name)? {
+            return Ok(());
+        }
+        let (path, folder_lock) = (self.directory.join(name), self.lock_names()?);
+        let Ok(file) = File::open(&path) else {
+            drop(folder_lock);
+            lock(&self.known).remove(name);
+            return self.catalog.digest_of(name)?.map_or(Ok(()), |digest| self.collect(&digest));
         };
-        let (names, _lock) = list().map_err(failed_to("list", self.directory))?;
-        let kept = tagged()?;
-        let unheld: Vec<_> = names
-            .iter()
-            .filter_map(|name| name.to_str())
-            .filter(|name| {
-                (is_digest(name) || name.starts_with(PARTIAL_PREFIX)) && !kept.contains(*name)
-            })
-            .filter_map(|name| Some((name, File::open(self.directory.join(name)).ok()?)))
-            .filter(|(_, file)| file.try_lock().is_ok())
-            .collect();
-        // A holder may have tagged a file, and let go of it, since the first look.
-        let kept = tagged()?;
-        for (name, _) in unheld.iter().filter(|(name, _)| !kept.contains(*name)) {
-            let path = self.directory.join(name);
+        // A holder may have tagged it, and let go of it, since the first look.
+        if file.try_lock().is_ok() && !self.catalog.is_referenced(name)? {
             fs::remove_file(&path).map_err(failed_to("remove", &path))?;
+            lock(&self.known).remove(name);
             self.catalog.remove_stamps(name)?;
         }
+        // Before the file is closed, which frees its blocks and may take long.
+        drop(folder_lock);
         Ok(())
+    }
+
+    /// Gives a staged blob its content's name, or finds the blob that has it already.
+    fn rename(&self, blob: &Blob, reference: BlobRef) -> Result<Arc<Blob>, Error> {
+        let _folder_lock = self.lock_names()?;
+        self.catalog.add_stamp(&blob.reference.name, &reference.name)?;
+        if let Ok(existing) = self.open(&reference)? {
+            let _ = fs::remove_file(&blob.path);
+            return Ok(existing);
+        }
+        let path = self.directory.join(&reference.name);
+        let renamed = fs::rename(&blob.path, &path).and_then(|()| blob.file.metadata());
+        let metadata = renamed.map_err(failed_to("write", &path))?;
+        self.catalog.add_stamp(&stamp(&metadata), &reference.name)?;
+        let was_cached = self.know(&blob.reference.name, |known| known.is_in_page_cache);
+        self.know(&reference.name, |known| known.is_in_page_cache = was_cached);
+        self.open(&reference)?.map_err(|fault| self.lost(fault))
+    }
+
+    /// Opens and locks a file, once for the whole process. `None` if it is missing.
+    fn hold(&self, reference: &BlobRef) -> Result<Option<(Arc<Blob>, Metadata)>, Error> {
+        let with_metadata = |blob: Arc<Blob>| {
+            let metadata = blob.file.metadata().map_err(failed_to("read", &blob.path))?;
+            Ok((metadata.nlink() > 0).then_some((blob, metadata)))
+        };
+        let open = lock(&self.known).get(&reference.name).and_then(|known| known.open.upgrade());
+        if let Some(held) = open.map(with_metadata).transpose()?.flatten() {
+            return Ok(Some(held));
+        }
+        let path = self.directory.join(&reference.name);
+        let file = match File::open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            other => other.map_err(failed_to("open", &path))?,
+        };
+        file.lock_shared().map_err(failed_to("lock", &path))?;
+        let (seal, chores) = (Mutex::new(Seal::NotYet), self.chores.clone());
+        let blob = Blob { reference: reference.clone(), path, file: file.into(), seal, chores };
+        let blob = Arc::new(blob);
+        self.know(&reference.name, |known| known.open = Arc::downgrade(&blob));
+        with_metadata(blob)
+    }
+
+    fn know<T>(&self, name: &str, visit: impl FnOnce(&mut Known) -> T) -> T {
+        visit(lock(&self.known).entry(name.into()).or_default())
+    }
+
+    fn lock_names(&self) -> Result<File, Error> {
+        let locked = File::open(&self.directory).and_then(|folder| folder.lock().map(|()| folder));
+        locked.map_err(failed_to("lock", &self.directory))
+    }
+
+    fn lost(&self, fault: String) -> Error {
+        failed_to("keep a file in", &self.directory)(io::Error::other(fault))
     }
 }
 
-/// BLAKE3 of the length, of the blocks that are not zero, and of the hash of their offsets. Holes
-/// are never read, and filling them in changes nothing.
-fn digest(file: &File, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<String> {
-    let (mut data, mut offsets) = (blake3::Hasher::new(), blake3::Hasher::new());
-    sparse::for_each_run(file, |offset, run| {
-        data.update(run);
-        for block in (offset..offset + run.len() as u64).step_by(BLOCK_BYTES as usize) {
-            offsets.update(&block.to_le_bytes());
-        }
-        visit(offset, run)
-    })?;
-    let length = file.metadata()?.len().to_le_bytes();
-    let parts = [&length[..], data.finalize().as_bytes(), offsets.finalize().as_bytes()].concat();
-    Ok(blake3::hash(&parts).to_hex().to_string())
-}
-
-fn stamp(file: &fs::Metadata) -> String {
+fn stamp(file: &Metadata) -> String {
     let (device, inode, bytes) = (file.dev(), file.ino(), file.len());
     format!("{device}:{inode}:{bytes}:{}.{:09}", file.ctime(), file.ctime_nsec())
 }

@@ -1,92 +1,142 @@
-//! The embedded database: tags, and which files are known to match their digests.
+//! The embedded database: tags, the blobs that each needs, and which files match their digests.
 
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
-use rusqlite::{Connection, OptionalExtension, Params, types::FromSql};
+use rusqlite::types::FromSql;
+use rusqlite::{Connection, Params, Row, TransactionBehavior};
 
-use crate::Error;
+use crate::manifest::Manifest;
+use crate::{Error, lock};
 
 /// "WFRK".
 const APPLICATION_ID: i64 = 0x5746_524b;
-const VERSION: i64 = 1;
+const VERSION: i64 = 2;
+const SCHEMA: &str = "
+    CREATE TABLE tags (
+        tag TEXT PRIMARY KEY, id TEXT NOT NULL UNIQUE, parent TEXT, linked INTEGER NOT NULL,
+        manifest BLOB NOT NULL);
+    CREATE INDEX tags_by_parent ON tags (parent);
+    CREATE TABLE refs (name TEXT, tag TEXT, PRIMARY KEY (name, tag)) WITHOUT ROWID;
+    CREATE INDEX refs_by_tag ON refs (tag);
+    CREATE TABLE stamps (stamp TEXT PRIMARY KEY, digest TEXT NOT NULL);
+    CREATE INDEX stamps_by_digest ON stamps (digest);
+    CREATE TABLE records (kind TEXT, name TEXT, body TEXT NOT NULL, PRIMARY KEY (kind, name));";
 
+/// Two connections, so that a fork never waits for a write to reach the disk.
 #[derive(Debug)]
-pub(crate) struct Catalog(Mutex<Connection>);
+pub(crate) struct Catalog {
+    reader: Mutex<Connection>,
+    writer: Mutex<Connection>,
+}
+
+/// What a write survives once it returns.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Survives {
+    Kill,
+    PowerLoss,
+}
+
+/// A connection, with statements that are prepared once.
+pub(crate) struct Sql<'a>(&'a Connection);
 
 impl Catalog {
     /// The caller keeps other processes from opening it at the same moment.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let connection = Connection::open(path)?;
-        connection.busy_timeout(Duration::from_secs(60))?;
-        let version: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-        if version > VERSION {
-            return Err(Error::TooNew(path.display().to_string()));
+        let connect = || {
+            let connection = Connection::open(path)?;
+            connection.set_prepared_statement_cache_capacity(32);
+            connection.busy_timeout(Duration::from_secs(60)).map(|()| connection)
+        };
+        let writer = connect()?;
+        match writer.pragma_query_value(None, "user_version", |row| row.get(0))? {
+            0 => writer.execute_batch(&format!(
+                "PRAGMA journal_mode = WAL; BEGIN; {SCHEMA}
+                 PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}; COMMIT;"
+            ))?,
+            VERSION => {}
+            ..VERSION => return Err(Error::Unreleased(path.into())),
+            _ => return Err(Error::TooNew(path.display().to_string())),
         }
-        if version == 0 {
-            connection.execute_batch(&format!(
-                "PRAGMA journal_mode = WAL;
-                 BEGIN;
-                 CREATE TABLE tags (tag TEXT PRIMARY KEY, manifest BLOB NOT NULL);
-                 CREATE TABLE stamps (stamp TEXT PRIMARY KEY, digest TEXT NOT NULL);
-                 PRAGMA application_id = {APPLICATION_ID};
-                 PRAGMA user_version = {VERSION};
-                 COMMIT;"
-            ))?;
-        }
-        connection.pragma_update(None, "synchronous", "FULL")?;
-        Ok(Self(Mutex::new(connection)))
+        Ok(Self { reader: connect()?.into(), writer: writer.into() })
     }
 
-    pub fn manifest(&self, tag: &str) -> Result<Option<Vec<u8>>, Error> {
-        self.value("SELECT manifest FROM tags WHERE tag = ?", [tag])
+    pub fn read<T>(&self, work: impl FnOnce(Sql) -> Result<T, Error>) -> Result<T, Error> {
+        work(Sql(&lock(&self.reader)))
     }
 
-    /// Every tag with its manifest, in order.
-    pub fn manifests(&self) -> Result<Vec<(String, Vec<u8>)>, Error> {
-        let connection = self.connection();
-        let mut query = connection.prepare_cached("SELECT tag, manifest FROM tags ORDER BY tag")?;
-        let rows = query.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?;
-        Ok(rows.collect::<Result<_, _>>()?)
+    /// Does all of `work`, or none of it.
+    pub fn write<T>(
+        &self,
+        survives: Survives,
+        work: impl FnOnce(&Sql) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let mut writer = lock(&self.writer);
+        let level = if survives == Survives::PowerLoss { "FULL" } else { "NORMAL" };
+        writer.pragma_update(None, "synchronous", level)?;
+        let transaction = writer.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let result = work(&Sql(&transaction))?;
+        Ok(transaction.commit().map(|()| result)?)
     }
 
-    /// Returns whether the tag was free.
-    pub fn add_tag(&self, tag: &str, manifest: &[u8]) -> Result<bool, Error> {
-        self.change("INSERT OR IGNORE INTO tags VALUES (?, ?)", (tag, manifest))
-    }
-
-    /// Returns whether the tag was there.
-    pub fn remove_tag(&self, tag: &str) -> Result<bool, Error> {
-        self.change("DELETE FROM tags WHERE tag = ?", [tag])
-    }
-
-    /// The digest that a file had when it last had this stamp.
-    pub fn digest_at(&self, stamp: &str) -> Result<Option<String>, Error> {
-        self.value("SELECT digest FROM stamps WHERE stamp = ?", [stamp])
+    /// The digest that a file had when it last had this stamp, or this staged name.
+    pub fn digest_of(&self, stamp: &str) -> Result<Option<String>, Error> {
+        self.read(|sql| sql.value("SELECT digest FROM stamps WHERE stamp = ?", [stamp]))
     }
 
     pub fn add_stamp(&self, stamp: &str, digest: &str) -> Result<(), Error> {
-        self.change("INSERT OR REPLACE INTO stamps VALUES (?, ?)", [stamp, digest]).map(drop)
+        let statement = "INSERT OR REPLACE INTO stamps VALUES (?, ?)";
+        self.write(Survives::Kill, |sql| sql.change(statement, [stamp, digest]).map(drop))
     }
 
     pub fn remove_stamps(&self, digest: &str) -> Result<(), Error> {
-        self.change("DELETE FROM stamps WHERE digest = ?", [digest]).map(drop)
+        let statement = "DELETE FROM stamps WHERE digest = ?";
+        self.write(Survives::Kill, |sql| sql.change(statement, [digest]).map(drop))
     }
 
-    fn value<T: FromSql>(&self, query: &str, params: impl Params) -> Result<Option<T>, Error> {
-        Ok(self
-            .connection()
-            .prepare_cached(query)?
-            .query_row(params, |row| row.get(0))
-            .optional()?)
+    /// Whether a tag needs this blob, by this name or by one that it was staged under.
+    pub fn is_referenced(&self, name: &str) -> Result<bool, Error> {
+        let query = "SELECT 1 FROM refs WHERE name = ?1 UNION ALL
+                     SELECT 1 FROM stamps JOIN refs ON name = stamp WHERE digest = ?1 LIMIT 1";
+        Ok(self.read(|sql| sql.value::<i64>(query, [name]))?.is_some())
+    }
+}
+
+impl Sql<'_> {
+    pub fn rows<T>(
+        &self,
+        query: &str,
+        params: impl Params,
+        read: impl FnMut(&Row) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>, Error> {
+        Ok(self.0.prepare_cached(query)?.query_map(params, read)?.collect::<Result<_, _>>()?)
     }
 
-    fn change(&self, statement: &str, params: impl Params) -> Result<bool, Error> {
-        Ok(self.connection().prepare_cached(statement)?.execute(params)? > 0)
+    pub fn column<T: FromSql>(&self, query: &str, params: impl Params) -> Result<Vec<T>, Error> {
+        self.rows(query, params, |row| row.get(0))
     }
 
-    fn connection(&self) -> MutexGuard<'_, Connection> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn value<T: FromSql>(&self, query: &str, params: impl Params) -> Result<Option<T>, Error> {
+        Ok(self.column(query, params)?.pop())
+    }
+
+    /// Returns whether any row changed.
+    pub fn change(&self, statement: &str, params: impl Params) -> Result<bool, Error> {
+        Ok(self.0.prepare_cached(statement)?.execute(params)? > 0)
+    }
+
+    /// Makes `tag` need the blobs of `manifest`, and no others. Returns those that it let go of.
+    pub fn set_refs(&self, tag: &str, manifest: Option<&Manifest>) -> Result<Vec<String>, Error> {
+        let old: Vec<String> = self.column("SELECT name FROM refs WHERE tag = ?", [tag])?;
+        let new = manifest.map(Manifest::names).unwrap_or_default();
+        for name in new.iter().filter(|name| !old.iter().any(|old| old == *name)) {
+            self.change("INSERT INTO refs VALUES (?, ?)", [name, tag])?;
+        }
+        let dropped: Vec<_> = old.into_iter().filter(|name| !new.contains(&**name)).collect();
+        for name in &dropped {
+            self.change("DELETE FROM refs WHERE name = ? AND tag = ?", [name, tag])?;
+        }
+        Ok(dropped)
     }
 }

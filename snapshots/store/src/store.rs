@@ -1,134 +1,265 @@
 //! Tags over blobs.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, Weak};
 
-use crate::blobs::{Blob, Blobs};
-use crate::catalog::Catalog;
+use warmfork_layers::Runs;
+
+use crate::background::{Background, Chore, Chores};
+use crate::blobs::Blobs;
+use crate::catalog::{Catalog, Survives};
 use crate::error::{Error, failed_to};
-use crate::manifest::{Machine, Manifest, Origin};
+use crate::manifest::Manifest;
+use crate::{Blob, Contents, Draft, Summary};
+
+/// Clones are handles to one store.
+#[derive(Debug, Clone)]
+pub struct Store(Arc<Shared>);
 
 #[derive(Debug)]
-pub struct Store {
-    blob_directory: PathBuf,
-    catalog: Catalog,
+struct Shared {
+    blobs: Blobs,
+    catalog: Arc<Catalog>,
+    background: Arc<Background>,
+    chores: Chores,
 }
 
 /// A checked snapshot. Its files stay while this is held, even if its tag is deleted.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Snapshot {
     pub tag: String,
-    pub manifest: Manifest,
-    pub state: Blob,
-    pub memory: Blob,
-    pub image: Arc<Blob>,
-    pub disk: Blob,
+    pub summary: Summary,
+    pub contents: Contents,
 }
 
-/// What an engine captured, before it is stored.
 #[derive(Debug)]
-pub struct Captured {
-    pub origin: Origin,
-    pub machine: Machine,
-    pub state: File,
-    pub memory: File,
-    pub image: Arc<Blob>,
-    pub disk: File,
+pub struct Listed {
+    pub tag: String,
+    /// `None` if its manifest cannot be read.
+    pub summary: Option<Summary>,
+    /// Why it cannot be forked.
+    pub damage: Option<String>,
 }
 
 impl Store {
     pub fn open(root: &Path) -> Result<Self, Error> {
-        let blob_directory = root.join("blobs");
+        let directory = root.join("blobs");
         // Snapshots hold whatever their guests held.
-        let create = DirBuilder::new().recursive(true).mode(0o700).create(&blob_directory);
-        create.map_err(failed_to("make", &blob_directory))?;
-        let lock = File::open(&blob_directory).and_then(|folder| folder.lock().map(|()| folder));
-        let _lock = lock.map_err(failed_to("open", &blob_directory))?;
-        Ok(Self { catalog: Catalog::open(&root.join("catalog.db"))?, blob_directory })
+        let create = DirBuilder::new().recursive(true).mode(0o700).create(&directory);
+        create.map_err(failed_to("make", &directory))?;
+        let lock = File::open(&directory).and_then(|folder| folder.lock().map(|()| folder));
+        let _lock = lock.map_err(failed_to("open", &directory))?;
+        let catalog = Arc::new(Catalog::open(&root.join("catalog.db"))?);
+        Ok(Self(Arc::new_cyclic(|shared: &Weak<Shared>| {
+            let (shared, background) = (shared.clone(), Arc::<Background>::default());
+            let chores = Chores::start(background.clone(), move |chore| {
+                if let Some(Err(error)) = shared.upgrade().map(|it| Self(it).do_chore(chore)) {
+                    tracing::warn!("unused snapshot files were not removed: {error}");
+                }
+            });
+            let blobs = Blobs::new(directory, catalog.clone(), chores.clone());
+            Shared { blobs, catalog, background, chores }
+        })))
     }
 
     pub fn blob_directory(&self) -> &Path {
-        &self.blob_directory
+        &self.blobs().directory
     }
 
     /// Takes a copy of a root filesystem, so that later changes to `path` break no snapshot.
-    pub fn import_image(&self, path: &Path) -> Result<Blob, Error> {
+    pub fn import_image(&self, path: &Path) -> Result<Arc<Blob>, Error> {
         self.blobs().import(path)
     }
 
+    /// A file of `bytes` zeros, for a capture to be written to.
+    pub fn draft(&self, bytes: u64) -> Result<Draft, Error> {
+        self.blobs().draft(bytes)
+    }
+
     pub fn tags(&self) -> Result<Vec<String>, Error> {
-        Ok(self.catalog.manifests()?.into_iter().map(|(tag, _)| tag).collect())
+        self.catalog().read(|sql| sql.column("SELECT tag FROM tags ORDER BY tag", []))
     }
 
-    pub fn contains(&self, tag: &str) -> Result<bool, Error> {
-        Ok(self.catalog.manifest(tag)?.is_some())
-    }
-
-    pub fn manifest(&self, tag: &str) -> Result<Manifest, Error> {
-        let bytes = self.catalog.manifest(tag)?.ok_or_else(|| Error::NotFound(tag.into()))?;
-        Manifest::decode(tag, &bytes)
+    /// Reads no file, and so checks none.
+    pub fn summary(&self, tag: &str) -> Result<Summary, Error> {
+        let (_, encoded) = self.row("tag", tag)?.ok_or_else(|| Error::NotFound(tag.into()))?;
+        Ok(Manifest::decode(tag, &encoded)?.summary)
     }
 
     pub fn snapshot(&self, tag: &str) -> Result<Snapshot, Error> {
-        let manifest = self.manifest(tag)?;
-        let [state, memory, image, disk] = manifest.parts().map(|(part, reference)| {
-            self.blobs().open(reference)?.or_else(|fault| {
-                // Files go missing, rightly, when their tag has just been deleted.
-                self.manifest(tag)?;
-                Err(Error::Damaged { tag: tag.into(), reason: format!("its {part} file {fault}") })
-            })
-        });
-        let (state, memory, image, disk) = (state?, memory?, Arc::new(image?), disk?);
-        Ok(Snapshot { tag: tag.into(), manifest, state, memory, image, disk })
+        Ok(self.load("tag", tag)?.ok_or_else(|| Error::NotFound(tag.into()))?.0)
     }
 
-    /// Stores a capture durably, and only then gives it its tag.
-    pub fn publish(&self, tag: &str, captured: Captured) -> Result<Snapshot, Error> {
-        let Captured { origin, machine, state, memory, image, disk } = captured;
-        let [state, memory, disk] = [state, memory, disk].map(|file| self.blobs().add(&file));
-        let (state, memory, disk) = (state?, memory?, disk?);
-        let manifest = Manifest {
-            origin,
-            machine,
-            state: state.reference.clone(),
-            memory: memory.reference.clone(),
-            image: image.reference.clone(),
-            disk: disk.reference.clone(),
-        };
-        if !self.catalog.add_tag(tag, &manifest.encode())? {
-            return Err(Error::Exists(tag.into()));
-        }
-        Ok(Snapshot { tag: tag.into(), manifest, state, memory, image, disk })
-    }
-
-    pub fn delete(&self, tag: &str) -> Result<(), Error> {
-        if !self.catalog.remove_tag(tag)? {
-            return Err(Error::NotFound(tag.into()));
-        }
-        self.collect()
-    }
-
-    /// Gives back the space of files that no tag names and no process holds.
-    pub fn collect(&self) -> Result<(), Error> {
-        let collected = self.blobs().collect(|| {
-            let mut digests = HashSet::new();
-            for (tag, bytes) in self.catalog.manifests()? {
-                let manifest = Manifest::decode(&tag, &bytes)?;
-                digests.extend(manifest.parts().map(|(_, part)| part.digest.clone()));
+    /// Every snapshot, by tag. A file that many share is checked once.
+    pub fn list(&self) -> Result<Vec<Listed>, Error> {
+        let (mut is_faulty, mut listed) = (HashMap::new(), Vec::new());
+        for tag in self.tags()? {
+            let Some((_, encoded)) = self.row("tag", &tag)? else { continue };
+            let manifest = Manifest::decode(&tag, &encoded);
+            let mut is_suspect = true;
+            if let Ok(manifest) = &manifest {
+                is_suspect = manifest.summary.check_survived(&tag).is_err();
+                for (_, part) in manifest.parts() {
+                    if !is_faulty.contains_key(&part.name) {
+                        is_faulty.insert(part.name.clone(), self.blobs().open(part)?.is_err());
+                    }
+                    is_suspect |= is_faulty[&part.name];
+                }
             }
-            Ok(digests)
+            let damage = match is_suspect.then(|| self.snapshot(&tag)) {
+                Some(Err(Error::NotFound(_))) => continue,
+                checked => checked.and_then(Result::err).map(|error| error.to_string()),
+            };
+            listed.push(Listed { tag, summary: manifest.ok().map(|it| it.summary), damage });
+        }
+        Ok(listed)
+    }
+
+    /// Starts bringing a snapshot's memory into the page cache, unless this process has done so.
+    pub fn prefetch(&self, snapshot: &Snapshot) {
+        snapshot.contents.memory.layers.iter().for_each(|layer| self.blobs().prefetch(layer));
+    }
+
+    /// Records which pages a child of the snapshot `id` touches first, unless that is known.
+    pub fn set_working_set(&self, id: &str, pages: &Runs) -> Result<(), Error> {
+        self.update(id, |Snapshot { contents, .. }| {
+            let is_new = contents.working_set.is_none();
+            if is_new {
+                let draft = self.draft(0)?.holding(&pages.encode())?;
+                contents.working_set = Some(self.blobs().stage(draft)?);
+            }
+            Ok(is_new)
+        })
+    }
+
+    /// Gives back the space of every file that no tag names and no process holds.
+    pub fn collect(&self) -> Result<(), Error> {
+        self.blobs().names()?.iter().try_for_each(|name| self.blobs().collect(name))
+    }
+
+    /// Waits for this process's work in the background.
+    pub fn settle(&self) {
+        self.background().await_all();
+    }
+
+    /// The small records of one kind that callers keep beside snapshots, by name.
+    pub fn records(&self, kind: &str) -> Result<Vec<(String, String)>, Error> {
+        let query = "SELECT name, body FROM records WHERE kind = ? ORDER BY name";
+        self.catalog().read(|sql| sql.rows(query, [kind], |row| Ok((row.get(0)?, row.get(1)?))))
+    }
+
+    pub fn record(&self, kind: &str, name: &str) -> Result<Option<String>, Error> {
+        let query = "SELECT body FROM records WHERE kind = ? AND name = ?";
+        self.catalog().read(|sql| sql.value(query, [kind, name]))
+    }
+
+    /// Writes a record durably, or removes it.
+    pub fn set_record(&self, kind: &str, name: &str, body: Option<&str>) -> Result<(), Error> {
+        let changed = self.catalog().write(Survives::PowerLoss, |sql| match body {
+            Some(body) => sql.change("REPLACE INTO records VALUES (?, ?, ?)", [kind, name, body]),
+            None => sql.change("DELETE FROM records WHERE kind = ? AND name = ?", [kind, name]),
         });
-        match collected {
-            // Any file may belong to a manifest that cannot be read, so all are kept.
-            Err(Error::Damaged { .. } | Error::TooNew(_)) => Ok(()),
-            other => other,
+        changed.map(drop)
+    }
+
+    pub(crate) fn summaries(&self) -> Result<Vec<Summary>, Error> {
+        Ok(self.tags()?.iter().filter_map(|tag| self.summary(tag).ok()).collect())
+    }
+
+    /// A snapshot, with the manifest that it was read from.
+    pub(crate) fn load_by_id(&self, id: &str) -> Result<Option<(Snapshot, Vec<u8>)>, Error> {
+        self.load("id", id)
+    }
+
+    /// Changes how a snapshot is stored, if it is still there and `change` says that it changed
+    /// something. If another change gets in first, `change` is called again.
+    pub(crate) fn update(
+        &self,
+        id: &str,
+        change: impl Fn(&mut Snapshot) -> Result<bool, Error>,
+    ) -> Result<(), Error> {
+        while let Some((mut snapshot, old)) = self.load_by_id(id)? {
+            if !change(&mut snapshot)? {
+                break;
+            }
+            let Snapshot { tag, summary, mut contents } = snapshot;
+            let survives = match summary.is_durable() {
+                true => contents.seal(self.blobs()).map(|()| Survives::PowerLoss)?,
+                false => Survives::Kill,
+            };
+            let manifest = contents.manifest(summary);
+            let is_swapped = self.catalog().write(survives, |sql| {
+                let swap = "UPDATE tags SET manifest = ? WHERE id = ? AND manifest = ?";
+                let is_swapped = sql.change(swap, (manifest.encode(), id, &old))?;
+                is_swapped.then(|| sql.set_refs(&tag, Some(&manifest))).transpose()
+            })?;
+            if let Some(released) = is_swapped {
+                released.into_iter().for_each(|name| self.0.chores.add(Chore::Released(name)));
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Deals with the blobs of a tag that is gone.
+    pub(crate) fn release(&self, names: &[String]) -> Result<(), Error> {
+        let mut heirs = BTreeSet::new();
+        for name in names {
+            self.blobs().collect(name)?;
+            heirs.extend(self.sole_user(name)?);
+        }
+        heirs.into_iter().for_each(|id| self.0.chores.add(Chore::Trim(id)));
+        Ok(())
+    }
+
+    /// The id of the one snapshot that needs a blob, if there is just one.
+    pub(crate) fn sole_user(&self, name: &str) -> Result<Option<String>, Error> {
+        let query = "SELECT id FROM refs JOIN tags USING (tag) WHERE name = ? LIMIT 2";
+        let mut users = self.catalog().read(|sql| sql.column(query, [name]))?;
+        Ok(users.pop().filter(|_| users.is_empty()))
+    }
+
+    pub(crate) fn blobs(&self) -> &Blobs {
+        &self.0.blobs
+    }
+
+    pub(crate) fn catalog(&self) -> &Catalog {
+        &self.0.catalog
+    }
+
+    pub(crate) fn background(&self) -> &Arc<Background> {
+        &self.0.background
+    }
+
+    fn do_chore(&self, chore: Chore) -> Result<(), Error> {
+        match chore {
+            Chore::Released(name) => self.blobs().collect(&name),
+            Chore::Trim(id) => self.trim(&id),
         }
     }
 
-    fn blobs(&self) -> Blobs<'_> {
-        Blobs { directory: &self.blob_directory, catalog: &self.catalog }
+    fn load(&self, column: &str, key: &str) -> Result<Option<(Snapshot, Vec<u8>)>, Error> {
+        loop {
+            let Some((tag, encoded)) = self.row(column, key)? else { return Ok(None) };
+            let manifest = Manifest::decode(&tag, &encoded)?;
+            manifest.summary.check_survived(&tag)?;
+            match Contents::open(self.blobs(), &tag, &manifest) {
+                Ok(contents) => {
+                    return Ok(Some((Snapshot { tag, summary: manifest.summary, contents }, encoded)));
+                }
+                // Files go missing, rightly, when their tag has just been deleted or compacted.
+                Err(_) if self.row(column, key)?.is_none_or(|(_, now)| now != encoded) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn row(&self, column: &str, key: &str) -> Result<Option<(String, Vec<u8>)>, Error> {
+        let query = format!("SELECT tag, manifest FROM tags WHERE {column} = ?");
+        let read = |row: &rusqlite::Row| Ok((row.get(0)?, row.get(1)?));
+        Ok(self.catalog().read(|sql| sql.rows(&query, [key], read))?.pop())
     }
 }

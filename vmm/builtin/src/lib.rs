@@ -8,12 +8,14 @@
 compile_error!("the built-in monitor runs on x86-64 Linux only");
 
 mod boot;
+mod capture;
 mod cpu;
 mod devices;
 mod error;
 mod layout;
 mod machine;
 mod memory;
+mod paging;
 mod seccomp;
 mod server;
 mod state_file;

@@ -1,14 +1,14 @@
 //! One guest and its life, in which the main thread makes every change.
 //!
 //! ```text
-//! boot, restore ──> running ── pause ──> paused ── save ─┐
-//!                      ^                  │  ^───────────┘
-//!                      └───── resume ─────┘
+//! boot, restore ──> running ── save: pause, keep, resume ─┐
+//!                      ^──────────────────────────────────┘
 //! ```
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use kvm_bindings::{
     KVM_CAP_PMU_CAPABILITY, KVM_CAP_SPLIT_IRQCHIP, KVM_PMU_CAP_DISABLE, kvm_enable_cap,
@@ -16,15 +16,16 @@ use kvm_bindings::{
 use kvm_ioctls::{Kvm, VmFd};
 use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
-use warmfork_disk::CowDisk;
+use warmfork_layers::{CowDisk, Stack};
 
 use crate::boot::{self, Linux};
+use crate::capture::Changes;
 use crate::cpu::clock::Instant;
 use crate::cpu::registers::{self, Registers};
 use crate::cpu::threads::VcpuThreads;
 use crate::cpu::{self, Model};
 use crate::devices::{self, Devices};
-use crate::error::{During, Error, Result};
+use crate::error::{During, Error, Result, die};
 use crate::layout::{self, Shape};
 use crate::memory::{self, Memory};
 use crate::{seccomp, state_file};
@@ -52,11 +53,9 @@ pub struct Machine {
     /// Asked before the seccomp filter forbids it.
     xsave_bytes: usize,
     vm: Arc<VmFd>,
-    memory: Arc<Memory>,
+    changes: Changes,
     devices: Arc<Devices>,
     vcpus: VcpuThreads,
-    /// The guest's time, while it is paused.
-    paused_at: Option<Instant>,
 }
 
 impl Machine {
@@ -74,14 +73,17 @@ impl Machine {
         let vcpus = VcpuThreads::spawn(vcpus, &devices)?;
         seccomp::confine()?;
         vcpus.release();
-        Ok(Self { shape, model, xsave_bytes, vm, memory, devices, vcpus, paused_at: None })
+        Ok(Self { shape, model, xsave_bytes, changes: Changes::new(&vm, memory), vm, devices, vcpus })
     }
 
-    pub fn restore(host: Host, state_file: &File, memory_file: File) -> Result<Self> {
+    pub fn restore(host: Host, state_file: &File, memory: Arc<Memory>) -> Result<Self> {
         let Saved { shape, model, instant, vcpus, devices } =
             state_file::read(state_file).during("reading the state file")?;
         shape.check()?;
-        let memory = memory::copy_on_write(shape, memory_file)?;
+        let (needed, found) = (shape.memory_bytes(), memory::bytes(&memory));
+        if found != needed {
+            return Err(Error::TooSmall { what: "the guest's memory", needed, found });
+        }
         let vm = create_vm(&host.kvm, &memory)?;
         let xsave_bytes = registers::xsave_bytes(&vm);
         let vcpus = cpu::recreate(&vm, &model, &vcpus, xsave_bytes)?;
@@ -91,44 +93,54 @@ impl Machine {
 
         let vcpus = VcpuThreads::spawn(vcpus, &devices)?;
         seccomp::confine()?;
-        let paused_at = Some(instant);
-        let mut machine = Self { shape, model, xsave_bytes, vm, memory, devices, vcpus, paused_at };
-        machine.resume()?;
-        Ok(machine)
+        let changes = Changes::new(&vm, memory);
+        let machine = Self { shape, model, xsave_bytes, vm, changes, devices, vcpus };
+        machine.resume(&instant).map(|()| machine)
     }
 
-    /// Pausing a paused guest changes nothing.
-    pub fn pause(&mut self) -> Result<()> {
-        if self.paused_at.is_none() {
-            self.vcpus.park();
-            let instant = Instant::read(&self.vm, &self.vcpus.borrow_parked());
-            self.paused_at = Some(instant.inspect_err(|_| self.vcpus.release())?);
-        }
-        Ok(())
+    pub fn changes(&mut self) -> &mut Changes {
+        &mut self.changes
     }
 
-    /// Resuming a running guest changes nothing.
-    pub fn resume(&mut self) -> Result<()> {
-        if let Some(instant) = &self.paused_at {
-            instant.continue_from(&self.vm, &self.vcpus.borrow_parked())?;
-            self.paused_at = None;
-            self.serve_streams();
-            self.vcpus.release();
-        }
-        Ok(())
+    /// The guest runs on, also after a failure. Returns how long it stood still.
+    pub fn save(&mut self, state_file: &File, overlay: File, pipe: File) -> Result<Duration> {
+        let room = self.changes.make_room()?;
+        let stopped = std::time::Instant::now();
+        self.vcpus.park();
+        let instant = Instant::read(&self.vm, &self.vcpus.borrow_parked());
+        let instant = instant.inspect_err(|_| self.vcpus.release())?;
+        let saved = self.read_paused(instant.clone()).and_then(|saved| {
+            self.changes.keep_rest(room, pipe)?;
+            self.devices.block().device.disk.switch_to(overlay).during("switching overlays")?;
+            Ok(saved)
+        });
+        // A guest that cannot be resumed must not pass for one that has hung itself.
+        self.resume(&instant).unwrap_or_else(|error| die(error));
+        let paused_for = stopped.elapsed();
+        state_file::write(state_file, &saved?).during("writing the state file")?;
+        Ok(paused_for)
     }
 
-    pub fn save(&mut self, state_file: &File, memory_file: &File) -> Result<()> {
-        let instant = self.paused_at.clone().ok_or(Error::WrongPhase("not paused"))?;
+    pub fn commit(&mut self, disk: Stack) -> Result<()> {
+        self.changes.commit();
+        self.devices.block().device.disk.rebase(disk).during("rebasing the disk")
+    }
+
+    fn read_paused(&self, instant: Instant) -> Result<Saved> {
         // First, because it writes to memory and leaves an interrupt in a local APIC.
         self.devices.vsock().drive(|vsock, queues| vsock.reset_transport(queues));
         let vcpus = (self.vcpus.borrow_parked().iter())
             .map(|vcpu| Registers::read(vcpu, &self.model.msrs, self.xsave_bytes))
             .collect::<Result<_>>()?;
         let (model, devices) = (self.model.clone(), self.devices.state());
-        memory::save(&self.memory, memory_file)?;
-        state_file::write(state_file, &Saved { shape: self.shape, model, instant, vcpus, devices })
-            .during("writing the state file")
+        Ok(Saved { shape: self.shape, model, instant, vcpus, devices })
+    }
+
+    fn resume(&self, instant: &Instant) -> Result<()> {
+        instant.continue_from(&self.vm, &self.vcpus.borrow_parked())?;
+        self.serve_streams();
+        self.vcpus.release();
+        Ok(())
     }
 
     pub fn connect(&self, stream: OwnedFd, guest_port: u32) -> Result<()> {
@@ -143,9 +155,7 @@ impl Machine {
     }
 
     fn serve_streams(&self) {
-        if self.paused_at.is_none() {
-            self.devices.vsock().drive(|vsock, queues| vsock.serve_streams(queues));
-        }
+        self.devices.vsock().drive(|vsock, queues| vsock.serve_streams(queues));
     }
 }
 

@@ -1,59 +1,84 @@
-//! Guest memory: how it is mapped, given to KVM and written to a file.
+//! Guest memory: how it is mapped and given to KVM, and which of its pages have been written.
+//!
+//! An *offset* counts the memory's bytes, with no gap for the hole among its addresses.
 
-use std::fs::File;
-use std::io::{Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
+use std::ops::Range;
 use std::sync::Arc;
 
-use kvm_bindings::kvm_userspace_memory_region;
+use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
+use rustix::mm::{MapFlags, ProtFlags, mmap};
+use vm_memory::bitmap::AtomicBitmap;
 use vm_memory::{
-    Bytes, FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
-    GuestRegionMmap, MmapRegion,
+    GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap,
+    MmapRegion,
 };
-use warmfork_disk::sparse;
+use warmfork_layers::{Piece, Runs, Stack, sparse};
 
 use crate::error::{During, Error, Result};
 use crate::layout::Shape;
 
-const PAGE_BYTES: usize = 4096;
-/// Divides every region, since those are whole MiB.
-const CHUNK_BYTES: usize = 64 * 1024;
-
-/// The monitor reaches guest memory only by copying through this type, never by pointer or
+/// The monitor writes guest memory only by copying through this type, never by pointer or
 /// reference. Its parameter, a dirty bitmap, therefore hears of every write, used rings included.
-pub type Memory = GuestMemoryMmap<()>;
+pub type Memory = GuestMemoryMmap<AtomicBitmap>;
+type Region = GuestRegionMmap<AtomicBitmap>;
 
 pub fn blank(shape: Shape) -> Result<Arc<Memory>> {
-    map(shape, None)
+    shape.check()?;
+    let map = |range: Range<u64>| {
+        let flags = libc::MAP_PRIVATE | libc::MAP_NORESERVE | libc::MAP_ANONYMOUS;
+        let bytes = (range.end - range.start) as usize;
+        let mapping = MmapRegion::build(None, bytes, libc::PROT_READ | libc::PROT_WRITE, flags)
+            .during("mapping guest memory")?;
+        let region = GuestRegionMmap::new(mapping, GuestAddress(range.start));
+        Ok(region.expect("32 bits of MiB end within 64 bits of address"))
+    };
+    let regions = shape.regions().map(map).collect::<Result<_>>()?;
+    Memory::from_regions(regions).map(Arc::new).during("arranging guest memory")
 }
 
-/// Maps `file` privately: pages stay shared with every other guest of it until they are written.
-pub fn copy_on_write(shape: Shape, mut file: File) -> Result<Arc<Memory>> {
-    let found = file.seek(SeekFrom::End(0)).during("measuring the memory file")?;
-    let needed = shape.memory_bytes();
+/// Maps each layer privately: pages stay shared with every other guest of it until they are written.
+pub fn copy_on_write(stack: &Stack) -> Result<Arc<Memory>> {
+    let needed = stack.size();
+    let found = sparse::length(stack.layer(0)).during("measuring the memory file")?;
     if found < needed {
         return Err(Error::TooSmall { what: "the memory file", needed, found });
     }
-    map(shape, Some(Arc::new(file)))
+    let memory = blank(Shape { vcpus: 1, memory_mib: (needed >> 20) as u32 })?;
+    let bottom = Piece { range: 0..needed, layer: 0 };
+    for Piece { range, layer } in [bottom].into_iter().chain(stack.map().strokes()) {
+        for Span { offset, pointer, length } in spans(&memory, range) {
+            let access = ProtFlags::READ | ProtFlags::WRITE;
+            let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
+            // SAFETY: the span lies within a mapping of `memory`, which nothing has used yet.
+            unsafe { mmap(pointer.cast(), length, access, flags, stack.layer(layer), offset) }
+                .during("mapping a layer of guest memory")?;
+        }
+    }
+    Ok(memory)
 }
 
-fn map(shape: Shape, file: Option<Arc<File>>) -> Result<Arc<Memory>> {
-    let backing = if file.is_some() { libc::MAP_FILE } else { libc::MAP_ANONYMOUS };
-    let flags = libc::MAP_PRIVATE | libc::MAP_NORESERVE | backing;
-    let mut regions = Vec::new();
-    let mut offset = 0;
-    for range in shape.regions() {
-        let bytes = range.end - range.start;
-        let source = file.clone().map(|file| FileOffset::from_arc(file, offset));
-        let mapping =
-            MmapRegion::build(source, bytes as usize, libc::PROT_READ | libc::PROT_WRITE, flags)
-                .during("mapping guest memory")?;
-        let region = GuestRegionMmap::new(mapping, GuestAddress(range.start));
-        regions.push(region.expect("32 bits of MiB end within 64 bits of address"));
-        offset += bytes;
-    }
-    Memory::from_regions(regions).map(Arc::new).during("arranging guest memory")
+pub fn bytes(memory: &Memory) -> u64 {
+    memory.iter().map(GuestMemoryRegion::len).sum()
+}
+
+/// Bytes that lie side by side in this process. A guest may write them at any time.
+pub struct Span {
+    pub offset: u64,
+    pub pointer: *mut u8,
+    pub length: usize,
+}
+
+/// Where the memory at `offsets` is. Offsets past its end are left out.
+pub fn spans(memory: &Memory, offsets: Range<u64>) -> impl Iterator<Item = Span> {
+    with_offsets(memory).filter_map(move |(first, region)| {
+        let (start, end) = (offsets.start.max(first), offsets.end.min(first + region.len()));
+        (start < end).then(|| Span {
+            offset: start,
+            pointer: region.as_ptr().wrapping_add((start - first) as usize),
+            length: (end - start) as usize,
+        })
+    })
 }
 
 /// Gives `memory` to `vm` for the life of the process.
@@ -62,76 +87,80 @@ pub fn register(memory: &Arc<Memory>, vm: &VmFd) -> Result<()> {
     for (slot, region) in (0..).zip(memory.iter()) {
         let slot = kvm_userspace_memory_region {
             slot,
-            flags: 0,
+            flags: KVM_MEM_LOG_DIRTY_PAGES,
             guest_phys_addr: region.start_addr().0,
             memory_size: region.len(),
             userspace_addr: region.as_ptr() as u64,
         };
-        // SAFETY: the slot is exactly one mapping, which the count leaked above keeps in place.
+        // SAFETY: the slot is exactly one region, which the count leaked above keeps in place.
         unsafe { vm.set_user_memory_region(slot) }.during("KVM_SET_USER_MEMORY_REGION")?;
     }
     Ok(())
 }
 
-/// Writes the memory of a paused guest to `file`, which is empty, with holes for pages of zeros.
-pub fn save(memory: &Memory, file: &File) -> Result<()> {
-    const ACTION: &str = "writing the memory file";
-    file.set_len(memory.iter().map(GuestMemoryRegion::len).sum()).during(ACTION)?;
-    let addresses = memory
-        .iter()
-        .flat_map(|region| (region.start_addr().0..=region.last_addr().0).step_by(CHUNK_BYTES));
-    let mut chunk = vec![0; CHUNK_BYTES];
-    for (address, offset) in addresses.zip((0..).step_by(CHUNK_BYTES)) {
-        memory.read_slice(&mut chunk, GuestAddress(address)).during("reading guest memory")?;
-        let empty: [bool; CHUNK_BYTES / PAGE_BYTES] =
-            std::array::from_fn(|page| sparse::is_zero(&chunk[page * PAGE_BYTES..][..PAGE_BYTES]));
-        let mut start = 0;
-        for run in empty.chunk_by(PartialEq::eq) {
-            let bytes = &chunk[start..][..run.len() * PAGE_BYTES];
-            if !run[0] {
-                file.write_all_at(bytes, offset + start as u64).during(ACTION)?;
-            }
-            start += bytes.len();
-        }
+/// Adds to `written` what has been written since the last call: by the guest, which KVM logs, and
+/// by devices, which it does not.
+pub fn take_written(memory: &Memory, vm: &VmFd, written: &mut Runs) -> Result<()> {
+    for (slot, (first, region)) in (0..).zip(with_offsets(memory)) {
+        let by_guest = vm.get_dirty_log(slot, region.len() as usize).during("KVM_GET_DIRTY_LOG")?;
+        let by_devices = MmapRegion::bitmap(region).get_and_reset();
+        let words = by_guest.iter().zip(by_devices).map(|(guest, devices)| guest | devices);
+        let pages = (first / 4096..).step_by(64).zip(words).flat_map(|(first, mut word)| {
+            std::iter::from_fn(move || {
+                let bit = (word != 0).then(|| word.trailing_zeros())?;
+                word &= word - 1;
+                Some(first + u64::from(bit))
+            })
+        });
+        *written = written.union(&Runs::of_blocks(pages));
     }
     Ok(())
 }
 
+fn with_offsets(memory: &Memory) -> impl Iterator<Item = (u64, &Region)> {
+    memory.iter().scan(0, |next, region| Some((std::mem::replace(next, *next + region.len()), region)))
+}
+
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use vm_memory::Bytes;
+    use warmfork_layers::{Kind, Map};
+
     use super::*;
     use crate::layout::HOLE;
 
-    const SMALL: Shape = Shape { vcpus: 1, memory_mib: 32 };
+    const SIZE: u64 = 3073 << 20;
 
-    #[test]
-    fn saved_memory_is_sparse_and_its_copies_are_private() {
-        let (original, file) = (blank(SMALL).unwrap(), tempfile::tempfile().unwrap());
-        let across_chunks = GuestAddress(CHUNK_BYTES as u64 - 4);
-        original.write_obj(u64::MAX, across_chunks).unwrap();
-        save(&original, &file).unwrap();
-        let extents = sparse::extents(&file).unwrap();
-        assert!(extents.iter().map(|extent| extent.end - extent.start).sum::<u64>() <= 4 << 20);
-
-        let copy = || copy_on_write(SMALL, file.try_clone().unwrap()).unwrap();
-        copy().write_obj(1_u64, across_chunks).unwrap();
-        assert_eq!(copy().read_obj::<u64>(across_chunks).unwrap(), u64::MAX);
+    fn layer(fill: u8, runs: &Runs) -> Arc<std::fs::File> {
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(SIZE).unwrap();
+        runs.chunks(4096).for_each(|page| file.write_all_at(&[fill], page.start).unwrap());
+        file.into()
     }
 
     #[test]
-    fn the_file_has_no_gap_for_the_hole() {
-        let shape = Shape { vcpus: 1, memory_mib: 3073 };
-        let file = tempfile::tempfile().unwrap();
-        file.set_len(shape.memory_bytes()).unwrap();
-        file.write_all_at(&[7], HOLE.start).unwrap();
-        let memory = copy_on_write(shape, file).unwrap();
-        assert_eq!(memory.read_obj::<u8>(GuestAddress(HOLE.end)).unwrap(), 7);
+    fn layers_are_mapped_privately_on_both_sides_of_the_hole() {
+        let across = Runs::from(HOLE.start - 8192..HOLE.start + 8192);
+        let within = Runs::from(HOLE.start..HOLE.start + 4096);
+        let map = Map::flat(SIZE, Kind::Plain).with_layer(&across).0.with_layer(&within).0;
+        let layers = vec![layer(1, &(0..4096).into()), layer(2, &across), layer(3, &within)];
+        let stack = Stack::in_memory(map, layers).unwrap();
+
+        copy_on_write(&stack).unwrap().write_obj(9_u8, GuestAddress(HOLE.end)).unwrap();
+        let memory = copy_on_write(&stack).unwrap();
+        let addresses = [0, HOLE.start - 4096, HOLE.end, HOLE.end + 4096, HOLE.end + 8192];
+        let bytes = addresses.map(|address| memory.read_obj::<u8>(GuestAddress(address)).unwrap());
+        assert_eq!(bytes, [1, 2, 3, 2, 0]);
         assert!(memory.read_obj::<u8>(GuestAddress(HOLE.start)).is_err());
     }
 
     #[test]
     fn a_short_file_is_refused() {
-        let error = copy_on_write(SMALL, tempfile::tempfile().unwrap()).unwrap_err();
+        let empty = vec![tempfile::tempfile().unwrap().into()];
+        let stack = Stack::in_memory(Map::flat(32 << 20, Kind::Plain), empty).unwrap();
+        let error = copy_on_write(&stack).unwrap_err();
         assert_eq!(error.to_string(), "the memory file needs 33554432 bytes, but there are 0");
     }
 }

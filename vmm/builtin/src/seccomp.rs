@@ -1,6 +1,6 @@
 //! The system calls left to the monitor once a guest can talk to it.
 //!
-//! The machine and its threads exist by then, so nothing here opens, creates or executes anything.
+//! The machine and its threads exist by then, so nothing here opens or executes anything.
 
 use std::collections::BTreeMap;
 
@@ -21,7 +21,7 @@ const fn request<T>(direction: u64, number: u64) -> u64 {
     direction << 30 | (size_of::<T>() as u64) << 16 | (KVMIO as u64) << 8 | number
 }
 
-const KVM_REQUESTS: [u64; 16] = [
+const KVM_REQUESTS: [u64; 17] = [
     // Running.
     request::<()>(NO_DATA, 0x80),     // KVM_RUN
     request::<kvm_msi>(TO_KVM, 0xa5), // KVM_SIGNAL_MSI
@@ -32,6 +32,7 @@ const KVM_REQUESTS: [u64; 16] = [
     request::<kvm_clock_data>(TO_KVM, 0x7b),      // KVM_SET_CLOCK
     request::<()>(NO_DATA, 0xad),                 // KVM_KVMCLOCK_CTRL
     // Saving.
+    request::<kvm_dirty_log>(TO_KVM, 0x42), // KVM_GET_DIRTY_LOG
     request::<kvm_regs>(FROM_KVM, 0x81),        // KVM_GET_REGS
     request::<kvm_sregs>(FROM_KVM, 0x83),       // KVM_GET_SREGS
     request::<kvm_lapic_state>(FROM_KVM, 0x8e), // KVM_GET_LAPIC
@@ -48,7 +49,7 @@ const WITH_ANY_ARGUMENTS: &[libc::c_long] = &[
     libc::SYS_close,
     libc::SYS_epoll_ctl,
     libc::SYS_epoll_pwait,
-    libc::SYS_ftruncate,
+    libc::SYS_lseek,
     libc::SYS_pread64,
     libc::SYS_pwrite64,
     libc::SYS_recvfrom,
@@ -56,7 +57,10 @@ const WITH_ANY_ARGUMENTS: &[libc::c_long] = &[
     libc::SYS_sendmsg,
     libc::SYS_sendto,
     libc::SYS_shutdown,
+    libc::SYS_vmsplice,
     libc::SYS_write,
+    // A copy of the process, under this filter and in this jail, holds a busy guest's pages still.
+    libc::SYS_fork,
     // The allocator.
     libc::SYS_brk,
     libc::SYS_madvise,

@@ -2,19 +2,21 @@
 
 use std::fs::File;
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use warmfork_control::Channel;
-use warmfork_control::builtin::{Answer, Command};
-use warmfork_disk::CowDisk;
+use warmfork_control::builtin::{Answer, Command, Reply};
+use warmfork_layers::{CowDisk, Stack};
 
 use crate::boot::Linux;
 use crate::error::{During, Error, Result, die};
 use crate::layout::Shape;
 use crate::machine::{Host, Machine};
+use crate::memory::{self, Memory};
+use crate::paging;
 
 /// Every other event's token is the 32-bit port of a vsock stream.
 const CONTROL_TOKEN: u64 = u64::MAX;
@@ -32,6 +34,8 @@ pub fn serve(control: Channel) -> ! {
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, 1);
     }
+    // SAFETY: ignoring a signal installs no code. The kernel then reaps a capture's fork.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
     match serve_until_closed(&control) {
         Ok(()) => std::process::exit(0),
         Err(error) => die(error),
@@ -42,7 +46,7 @@ fn serve_until_closed(control: &Channel) -> Result<()> {
     let poller = Arc::new(epoll::create(CreateFlags::CLOEXEC).during("epoll_create")?);
     epoll::add(&poller, control, EventData::new_u64(CONTROL_TOKEN), EventFlags::IN)
         .during("watching the control channel")?;
-    let mut server = Server { poller, machine: None };
+    let mut server = Server { poller, machine: None, paged: None };
     let mut space = [MaybeUninit::uninit(); 16];
     loop {
         let events = match epoll::wait(&server.poller, &mut space, None) {
@@ -59,7 +63,9 @@ fn serve_until_closed(control: &Channel) -> Result<()> {
                 None => return Ok(()),
             };
             let answer: Answer = server.obey(command, files).map_err(|error| error.to_string());
-            match control.send(&answer, &[]) {
+            let faults = server.paged.as_ref().map(|(_, faults)| faults.as_fd());
+            let faults = faults.filter(|_| matches!(answer, Ok(Reply::Regions(_))));
+            match control.send(&answer, faults.as_slice()) {
                 Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => return Ok(()),
                 result => result.during("answering a command")?,
             }
@@ -70,45 +76,68 @@ fn serve_until_closed(control: &Channel) -> Result<()> {
 struct Server {
     poller: Arc<OwnedFd>,
     machine: Option<Machine>,
+    /// Memory, and its userfaultfd. Were that closed, missing pages would read as zeros.
+    paged: Option<(Arc<Memory>, OwnedFd)>,
 }
 
 impl Server {
-    fn obey(&mut self, command: Command, files: Vec<OwnedFd>) -> Result<()> {
-        let mut files = files.into_iter();
-        let mut next = |name| files.next().map(File::from).ok_or(Error::MissingDescriptor(name));
+    fn obey(&mut self, command: Command, files: Vec<OwnedFd>) -> Result<Reply> {
+        let mut files = files.into_iter().map(File::from);
+        let mut next = |name| files.next().ok_or(Error::MissingDescriptor(name));
         match command {
-            Command::Boot { .. } | Command::Restore if self.machine.is_some() => {
-                Err(Error::WrongPhase("already started"))
+            Command::Boot { .. } | Command::PageMemory { .. } | Command::Restore
+                if self.machine.is_some() =>
+            {
+                return Err(Error::WrongPhase("already started"));
             }
             Command::Boot { vcpus, memory_mib, kernel_args } => {
                 let kvm = next("KVM")?;
                 let (kernel, initramfs) = (next("the kernel")?, next("the initramfs")?);
                 let linux = Linux { kernel, initramfs, arguments: kernel_args };
-                let host = self.host(kvm, files)?;
+                let host = self.host(kvm, &mut files)?;
                 self.machine = Some(Machine::boot(host, Shape { vcpus, memory_mib }, linux)?);
-                Ok(())
+            }
+            Command::PageMemory { memory_mib } => {
+                let memory = memory::blank(Shape { vcpus: 1, memory_mib })?;
+                let (regions, faults) = paging::register(&memory, files.next())?;
+                self.paged = Some((memory, faults));
+                return Ok(Reply::Regions(regions));
             }
             Command::Restore => {
-                let kvm = next("KVM")?;
-                let (state, memory) = (next("the state file")?, next("the memory file")?);
-                self.machine = Some(Machine::restore(self.host(kvm, files)?, &state, memory)?);
-                Ok(())
+                let (kvm, state) = (next("KVM")?, next("the state file")?);
+                let host = self.host(kvm, &mut files)?;
+                let memory = match &self.paged {
+                    Some((memory, _)) => Arc::clone(memory),
+                    None => memory::copy_on_write(&receive_stack(&mut files)?)?,
+                };
+                self.machine = Some(Machine::restore(host, &state, memory)?);
             }
-            Command::Connect { port } => self.machine()?.connect(next("the stream")?.into(), port),
-            Command::Pause => self.machine()?.pause(),
+            Command::Connect { port } => self.machine()?.connect(next("the stream")?.into(), port)?,
+            Command::Ping => {}
+            Command::Precopy { is_first } => {
+                let changed = self.machine()?.changes().precopy(is_first, &next("the pipe")?)?;
+                return Ok(changed.map_or(Reply::Done, Reply::RoundEnded));
+            }
             Command::Save => {
-                self.machine()?.save(&next("the state file")?, &next("the memory file")?)
+                let (state, overlay) = (next("the state file")?, next("the overlay")?);
+                return self.machine()?.save(&state, overlay, next("the pipe")?).map(Reply::Paused);
             }
-            Command::Resume => self.machine()?.resume(),
+            Command::Flush => self.machine()?.changes().flush()?,
+            Command::Commit => self.machine()?.commit(receive_stack(&mut files)?)?,
         }
+        Ok(Reply::Done)
     }
 
-    fn host(&self, kvm: File, disk: impl Iterator<Item = OwnedFd>) -> Result<Host> {
-        let disk = CowDisk::from_files(disk).during("opening the disk")?;
+    fn host(&self, kvm: File, files: &mut impl Iterator<Item = File>) -> Result<Host> {
+        let disk = CowDisk::receive(files).during("opening the disk")?;
         Ok(Host { kvm: crate::cpu::adopt_kvm(kvm.into()), disk, poller: Arc::clone(&self.poller) })
     }
 
     fn machine(&mut self) -> Result<&mut Machine> {
         self.machine.as_mut().ok_or(Error::WrongPhase("not started"))
     }
+}
+
+fn receive_stack(files: &mut impl Iterator<Item = File>) -> Result<Stack> {
+    Stack::receive(files).during("opening a stack of layers")
 }

@@ -4,7 +4,11 @@
 //! each command with one [`Answer`], in order. The guest's console goes to its standard output and
 //! its own complaints to its standard error. It exits when the channel closes.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
+
+use crate::servers::Region;
 
 /// The monitor's exit status after the guest reset the machine, as Linux does after a panic.
 pub const EXIT_GUEST_RESET: i32 = 80;
@@ -16,27 +20,56 @@ pub const EXIT_GUEST_FAULT: i32 = 82;
 /// The version of the state file that [`Command::Save`] writes.
 pub const STATE_VERSION: u32 = 1;
 
-/// "The disk" below is the writable overlay, the image, and then the sealed layers, oldest first.
+/// "A stack" below is its map and then its layers. "The disk" is an overlay and then a stack.
+///
+/// A capture is [`Command::Precopy`] until few pages are left, then [`Command::Save`],
+/// [`Command::Flush`] and [`Command::Commit`]. One that is given up loses nothing: the next has
+/// its pages too.
+///
+/// Pages leave in batches, each through a pipe of its own: the number of runs, each run's start and
+/// end among the memory's bytes (all as little-endian u64), and then the runs.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Command {
     /// Starts a guest. Descriptors: `/dev/kvm`, an ELF kernel, its initramfs, the disk.
     Boot { vcpus: u8, memory_mib: u32, kernel_args: String },
-    /// Resumes a saved guest over a private mapping of its memory.
-    /// Descriptors: `/dev/kvm`, the state file, the memory file, the disk.
+    /// Makes memory whose pages another process supplies, for the next [`Command::Restore`].
+    /// Descriptor: `/dev/userfaultfd`, or none to use the system call. Answered by
+    /// [`Reply::Regions`], with a userfaultfd.
+    PageMemory { memory_mib: u32 },
+    /// Resumes a saved guest. Descriptors: `/dev/kvm`, the state file, the disk; and unless memory
+    /// has been made, a stack of plain layers, which are mapped privately.
     Restore,
     /// Joins a stream socket to a vsock port of the guest. Descriptor: the stream.
     ///
     /// The answer comes at once. The monitor writes the line `OK\n` to the stream when the guest
     /// accepts, and closes the stream if the guest refuses.
     Connect { port: u32 },
-    /// Stops every vCPU and device. Once answered, memory and the overlay no longer change.
-    Pause,
-    /// Writes a paused guest, and resets its vsock connections, in it and in every restored copy.
-    /// Descriptors: an empty state file and an empty memory file, which is left sparse.
+    /// Changes nothing.
+    Ping,
+    /// Sends a batch of changed pages, while the guest runs. Descriptor: its pipe. Answered by
+    /// [`Reply::RoundEnded`] once all that had changed when the round began has been sent.
+    Precopy { is_first: bool },
+    /// Stops the guest just long enough to keep its state and the pages not yet sent, and to give
+    /// it a new overlay. Its vsock connections are reset, in it and in every restored copy.
+    /// Descriptors: an empty state file, the overlay, the pipe of the last batch. Answered by
+    /// [`Reply::Paused`].
     Save,
-    /// Lets a paused guest run on.
-    Resume,
+    /// Sends the last batch, if that has not begun.
+    Flush,
+    /// The capture is stored, so the next holds only what changes after it. Descriptors: the stack
+    /// that its disk became.
+    Commit,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Regions(Vec<Region>),
+    /// With the bytes that changed during it.
+    RoundEnded(u64),
+    /// With the time from the first vCPU stopped to the last resumed.
+    Paused(Duration),
 }
 
 /// `Err` holds the cause, for a person to read.
-pub type Answer = Result<(), String>;
+pub type Answer = Result<Reply, String>;

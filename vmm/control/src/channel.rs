@@ -13,8 +13,8 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// The most descriptors that one message may carry.
-pub const MAX_DESCRIPTORS: usize = 64;
+/// The most descriptors that Linux lets one message carry.
+pub const MAX_DESCRIPTORS: usize = 253;
 const MAX_MESSAGE_BYTES: usize = 64 * 1024;
 const ANCILLARY_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 

@@ -8,12 +8,23 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
+use crate::servers::Region;
+
 /// The argument that makes the monitor program a launcher. Its channel is its standard input.
 pub const LAUNCHER_ARGUMENT: &str = "launcher";
 /// Inside a jail, the name of the one folder that the process may write to.
 pub const WORK_DIR: &str = "run";
 /// Inside a jail, the name of the disk that is served to Firecracker.
 pub const DISK_FILE: &str = "disk";
+/// Inside Firecracker's jail, the name of the state that it restores.
+pub const STATE_FILE: &str = "state";
+/// The most that either engine's record of vCPUs and devices may hold.
+pub const MAX_STATE_BYTES: u64 = 16 << 20;
+/// The name of the memory that Firecracker restores: inside its jail, and in a server's folder.
+pub const MEMORY_FILE: &str = "memory";
+/// Inside Firecracker's jail, the name of the folder that it saves to. It syncs what it saves
+/// while its guest stands still, so this is in memory wherever a jail can mount that.
+pub const SPILL_DIR: &str = "spill";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Setup {
@@ -47,18 +58,34 @@ pub enum Walls {
 pub enum Program {
     /// The built-in monitor, in an empty root. Descriptor: its control channel.
     Builtin,
-    /// Firecracker. Descriptors: none; or, to serve a disk at [`DISK_FILE`], a socket that its
-    /// server holds open for as long as it works, and then the disk.
+    /// Firecracker. Descriptors: the state, if it has `memory`; and then, to serve a disk at
+    /// [`DISK_FILE`], a socket that its server holds open for as long as it works, the server's
+    /// control channel, and the disk.
     Firecracker {
         executable: OsString,
         /// Shown at their own paths, for a build that is not static.
         libraries: Vec<OsString>,
-        /// Shown read-only, each under a name in the working directory.
-        files: Vec<(String, OsString)>,
+        /// `None` for a boot.
+        memory: Option<Memory>,
         arguments: Vec<String>,
     },
+    /// Shows a stack as [`MEMORY_FILE`] in its folder, to later jails, which then share its pages.
+    /// Descriptors: the stack.
+    MemoryServer,
+    /// Supplies the pages of one guest from a stack, those of its working set first. Descriptors:
+    /// its control channel, the userfaultfd, the stack, and the working set if there is one.
+    PageServer { regions: Vec<Region> },
     /// Builds a jail and exits with status 0, to learn what this host allows.
     Probe { fuse: bool },
+}
+
+/// Where a restored Firecracker gets its guest's memory.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Memory {
+    /// Shown read-only at [`MEMORY_FILE`]. A relative path starts from [`Setup::directory`].
+    File(OsString),
+    /// Through userfaultfd.
+    Paged,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

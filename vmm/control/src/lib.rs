@@ -3,5 +3,6 @@
 pub mod builtin;
 mod channel;
 pub mod launcher;
+pub mod servers;
 
 pub use channel::{Channel, MAX_DESCRIPTORS};

@@ -2,16 +2,19 @@
 
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
-use warmfork_disk::CowDisk;
+use warmfork_control::launcher::MAX_STATE_BYTES;
+use warmfork_layers::{Runs, Stack, sparse};
 
-use crate::error::{During, Error};
 use crate::jail::{Jail, JailSpec};
+use crate::{Error, Memory, Pager};
 
 /// A way to run microVMs. Each VM is one jailed process, which ends when its [`Vm`] is dropped.
 /// A call that fails has left no process, file or cgroup. Callers bound the time of every call.
@@ -26,14 +29,21 @@ pub trait Engine: Send + Sync {
     /// Starts a guest, and returns as soon as it runs.
     async fn boot(&self, jail: JailSpec, boot: Boot) -> Result<Box<dyn Vm>, Error>;
 
-    /// Resumes a captured guest. Its memory is a private mapping of the file, so clean pages are
+    /// Resumes a captured guest. Plain memory is mapped privately, so clean pages are
     /// shared, and its disk is a new overlay. Neither costs more for a larger guest.
     async fn restore(&self, jail: JailSpec, restore: Restore) -> Result<Box<dyn Vm>, Error>;
 }
 
+/// A capture is [`Vm::precopy`], [`Vm::save`], [`Vm::export`] and [`Vm::commit`], in that order.
+/// It holds what has changed since the last that was committed, so one may be given up after any
+/// step. The guest runs on, whatever fails. Captures of one VM must not overlap, and each step must
+/// be awaited to its end.
 #[async_trait]
 pub trait Vm: Send + Sync {
     fn jail(&self) -> &Jail;
+
+    /// What supplies its pages, if they are not mapped.
+    fn pager(&self) -> Option<&Pager>;
 
     /// Opens a stream to a vsock port on which the guest listens.
     async fn connect(&self, port: u32) -> Result<UnixStream, Error>;
@@ -41,11 +51,19 @@ pub trait Vm: Send + Sync {
     /// Succeeds if the monitor answers, whatever state its guest is in. Not during a capture.
     async fn check_monitor(&self) -> Result<(), Error>;
 
-    /// Saves memory, disk and devices from one instant. The guest runs on, also after a failure.
-    ///
+    /// Copies what can be copied while the guest runs, and says what that was. `None` from an
+    /// engine that can copy nothing then.
+    async fn precopy(&self, targets: &Targets) -> Result<Option<Runs>, Error>;
+
+    /// Keeps memory, disk and devices from one instant, and says how long the guest stood still.
     /// Every stream from [`Self::connect`] is dead afterwards, though it may not be closed.
-    /// Captures of one VM must not overlap, and must be awaited to their end.
-    async fn capture(&self) -> Result<Capture, Error>;
+    async fn save(&self) -> Result<Duration, Error>;
+
+    /// Writes the rest of that instant.
+    async fn export(&self, targets: &Targets) -> Result<Changed, Error>;
+
+    /// Lets go of what was kept. `disk` is what the disk held at that instant.
+    async fn commit(&self, disk: Stack) -> Result<(), Error>;
 }
 
 #[derive(Debug)]
@@ -56,68 +74,46 @@ pub struct Boot {
     pub kernel_args: String,
     pub vcpus: u8,
     pub memory_mib: u32,
-    pub disk: Disk,
+    pub disk: Stack,
 }
 
-/// Files that a jail's uid must be allowed to read.
-#[derive(Debug)]
 pub struct Restore {
-    pub state: PathBuf,
-    pub memory: PathBuf,
-    pub disk: Disk,
+    pub state: Arc<File>,
+    pub memory: Arc<Memory>,
+    pub disk: Stack,
+    /// The encoded [`Runs`] of memory to supply first, where it is not mapped.
+    pub working_set: Option<Arc<File>>,
+    /// How long a server of its pages may take to answer.
+    pub patience: Duration,
 }
 
-/// The read-only part of a guest's disk.
+/// The files that a capture is written to, which no monitor ever holds. The state's is empty, and
+/// the others are holes as long as the memory and the disk.
 #[derive(Debug, Clone)]
-pub struct Disk {
-    pub image: PathBuf,
-    /// Oldest first.
-    pub layers: Vec<PathBuf>,
+pub struct Targets {
+    pub state: Arc<File>,
+    pub memory: Arc<File>,
+    pub disk: Arc<File>,
 }
 
-/// Unnamed files that the monitor may still be able to write: copy them before relying on them.
-#[derive(Debug)]
-pub struct Capture {
-    pub state: File,
-    pub memory: File,
-    /// One layer with every block that differs from the image.
-    pub disk: File,
-    pub paused_for: Duration,
-}
-
-/// A running guest's disk: its overlay, its image and its layers, in that order.
-#[derive(Debug)]
-pub(crate) struct DiskFiles(pub Vec<File>);
-
-impl DiskFiles {
-    pub fn open(disk: &Disk, overlay: File) -> Result<Self, Error> {
-        let sealed = [&disk.image].into_iter().chain(&disk.layers).map(File::open);
-        let files = [Ok(overlay)].into_iter().chain(sealed).collect::<io::Result<_>>();
-        files.map(Self).during("opening the disk")
-    }
-
-    /// Runs `work` on the disk, off the async threads. The guest must not be using it.
-    pub async fn with_disk<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(CowDisk) -> io::Result<T> + Send + 'static,
-    ) -> io::Result<T> {
-        let files = self.0.iter().map(File::try_clone).collect::<io::Result<Vec<_>>>()?;
-        tokio::task::spawn_blocking(move || work(CowDisk::from_files(files)?)).await?
+impl Targets {
+    pub(crate) fn copy_state(&self, saved: &File) -> io::Result<()> {
+        self.state.write_all_at(&sparse::read_whole(saved, MAX_STATE_BYTES)?, 0)
     }
 }
 
-/// Runs `save` between `pause` and `resume`, and resumes whether or not it fails.
-pub(crate) async fn while_paused(
-    pause: impl Future<Output = Result<(), Error>>,
-    save: impl Future<Output = Result<[File; 3], Error>>,
-    resume: impl Future<Output = Result<(), Error>>,
-) -> Result<Capture, Error> {
-    let started = Instant::now();
-    pause.await?;
-    let saved = save.await;
-    resume.await?;
-    let [state, memory, disk] = saved?;
-    Ok(Capture { state, memory, disk, paused_for: started.elapsed() })
+/// What was written to [`Targets`], each byte at its own offset.
+#[derive(Debug)]
+pub struct Changed {
+    pub memory: Runs,
+    pub disk: Runs,
+}
+
+/// Runs file work off the async threads.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
 }
 
 /// Reads the line with which either monitor says that the guest accepted a stream.

@@ -17,6 +17,19 @@ pub enum Error {
     Io { action: &'static str, cause: io::Error },
 }
 
+impl Error {
+    /// Whether space would cure it.
+    pub fn is_storage_full(&self) -> bool {
+        use io::ErrorKind::{QuotaExceeded, StorageFull};
+        match self {
+            Self::Io { cause, .. } => matches!(cause.kind(), StorageFull | QuotaExceeded),
+            // Firecracker passes on only the text.
+            Self::Refused { reason, .. } => reason.contains("No space left on device"),
+            _ => false,
+        }
+    }
+}
+
 pub(crate) trait During<T> {
     fn during(self, action: &'static str) -> Result<T, Error>;
 }

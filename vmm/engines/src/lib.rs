@@ -6,9 +6,14 @@ mod error;
 pub mod firecracker;
 pub mod jail;
 pub mod kvm;
+mod memory;
+mod overlays;
+mod pager;
 mod spare;
 
 pub use builtin::Builtin;
-pub use engine::{Boot, Capture, Disk, Engine, Restore, Vm};
+pub use engine::{Boot, Changed, Engine, Restore, Targets, Vm};
 pub use error::Error;
 pub use firecracker::Firecracker;
+pub use memory::Memory;
+pub use pager::{Pager, userfaultfd_weakness};

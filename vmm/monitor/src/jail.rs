@@ -14,16 +14,17 @@ use anyhow::{Context, Result};
 use rustix::process::{Gid, Resource, Rlimit, Signal, Uid, setrlimit};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
-use warmfork_control::launcher::{DISK_FILE, Launch, Program, Walls};
+use warmfork_control::launcher::{DISK_FILE, Launch, MEMORY_FILE, Memory, Program, STATE_FILE, Walls};
 
 use crate::root::Root;
-use crate::{BUILTIN_ARGUMENT, disk_server};
+use crate::{BUILTIN_ARGUMENT, servers};
 
 /// A jail's uid is this plus its pid, so no two live jails on a host share one. The range lies
 /// above those that systemd gives to users and containers.
 const FIRST_UID: u32 = 0x7000_0000;
 /// Firecracker sizes its descriptor table by this limit, at start.
-const MAX_DESCRIPTORS: u64 = 256;
+const MAX_DESCRIPTORS: u64 = 512;
+const USERFAULTFD: &str = "/dev/userfaultfd";
 
 pub type Owner = (Uid, Gid);
 
@@ -52,18 +53,27 @@ pub fn enter(
             confine(root, launch.walls, owner)?;
             execute(monitor, "warmfork-monitor", &[BUILTIN_ARGUMENT.into(), launch.name.clone()])
         }
-        Program::Firecracker { executable, libraries, files: shown, arguments } => {
+        Program::Firecracker { executable, libraries, memory, arguments } => {
             dup2_stdin(File::open("/dev/null")?)?;
             let program = File::open(executable).context("opening Firecracker")?;
             root.add_work_dir()?;
-            root.add_kvm()?;
+            root.add_spill_dir()?;
+            root.add_device("/dev/kvm".as_ref())?;
             libraries.iter().try_for_each(|library| root.add_library(library.as_ref()))?;
-            shown.iter().try_for_each(|(name, source)| root.add_file(name, source.as_ref()))?;
+            if let Some(memory) = memory {
+                root.add_copy(STATE_FILE, &next_file()?.into())?;
+                match memory {
+                    Memory::File(source) => root.add_file(MEMORY_FILE, source.as_ref())?,
+                    // Without the device, Firecracker makes the system call.
+                    Memory::Paged if File::open(USERFAULTFD).is_err() => {}
+                    Memory::Paged => root.add_device(USERFAULTFD.as_ref())?,
+                }
+            }
             let disk: Vec<OwnedFd> = files.collect();
             let fuse = (!disk.is_empty()).then(|| root.add_fuse_file(DISK_FILE)).transpose()?;
             confine(root, launch.walls, owner)?;
             if let Some(fuse) = fuse {
-                disk_server::spawn(fuse, disk, owner).context("starting the disk server")?;
+                servers::disk::spawn(fuse, disk, owner).context("starting the disk server")?;
                 if launch.walls == Walls::UserNamespace {
                     // Until it is first asked, the file is root's, who is not mapped here, and
                     // then nobody may open it for writing.
@@ -71,6 +81,14 @@ pub fn enter(
                 }
             }
             execute(&program, "firecracker", arguments)
+        }
+        Program::MemoryServer => {
+            confine(root, launch.walls, owner)?;
+            servers::memory::run(files.collect(), caller)
+        }
+        Program::PageServer { regions } => {
+            confine(root, launch.walls, owner)?;
+            servers::pages::run(files.collect(), regions)
         }
         Program::Probe { fuse } => {
             let _mounted = fuse.then(|| root.add_fuse_file(DISK_FILE)).transpose()?;
@@ -87,7 +105,7 @@ fn own_uid() -> Result<Owner> {
     Ok((Uid::from_raw(FIRST_UID + pid), Gid::from_raw(FIRST_UID + pid)))
 }
 
-fn map_user(caller: Owner) -> io::Result<Owner> {
+pub fn map_user(caller: Owner) -> io::Result<Owner> {
     fs::write("/proc/self/setgroups", "deny")?;
     fs::write("/proc/self/uid_map", format!("{0} {0} 1", caller.0.as_raw()))?;
     fs::write("/proc/self/gid_map", format!("{0} {0} 1", caller.1.as_raw()))?;

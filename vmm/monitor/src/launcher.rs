@@ -11,10 +11,11 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal, WaitOptions, pidfd_send_signal, waitpid};
 use warmfork_control::Channel;
-use warmfork_control::launcher::{Event, Launch, Setup, Walls};
+use warmfork_control::launcher::{Event, Launch, Program, Setup, Walls};
 
 use crate::cgroup::Cgroup;
 use crate::jail;
+use crate::shared_mount::SharedMount;
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 /// In the epoll set, a jail's key is its pid, which is never this.
@@ -33,6 +34,7 @@ struct Jail {
     events: Channel,
     directory: PathBuf,
     cgroup: Option<Cgroup>,
+    mount: Option<SharedMount>,
 }
 
 pub fn serve(requests: &Channel) -> Result<()> {
@@ -78,12 +80,12 @@ impl Launcher {
         let events = Channel::from(files.remove(0));
         let directory = self.directory.join(&launch.name);
         match self.start(launch, &events, files) {
-            Ok((pid, pidfd, cgroup)) => {
+            Ok((pid, pidfd, cgroup, mount)) => {
                 let started = Event::Started { pid: pid.as_raw_nonzero().get() as u32 };
                 let key = EventData::new_u64(pid.as_raw_nonzero().get() as u64);
                 let watched = epoll::add(&self.epoll, &pidfd, key, EventFlags::IN).is_ok()
                     && events.send(&started, &[pidfd.as_fd()]).is_ok();
-                self.jails.insert(pid, Jail { pidfd, events, directory, cgroup });
+                self.jails.insert(pid, Jail { pidfd, events, directory, cgroup, mount });
                 if !watched {
                     self.reap(pid);
                 }
@@ -99,12 +101,16 @@ impl Launcher {
         &self,
         launch: &Launch,
         events: &Channel,
-        files: Vec<OwnedFd>,
-    ) -> Result<(Pid, OwnedFd, Option<Cgroup>)> {
+        mut files: Vec<OwnedFd>,
+    ) -> Result<(Pid, OwnedFd, Option<Cgroup>, Option<SharedMount>)> {
         let create = |parent: &PathBuf| Cgroup::create(parent.join(&launch.name), launch);
         let cgroup = self.cgroup.as_ref().map(create).transpose()?;
         let cgroup_directory = cgroup.as_ref().map(Cgroup::open).transpose()?;
         let owner = (rustix::process::geteuid(), rustix::process::getegid());
+        let mount = matches!(launch.program, Program::MemoryServer)
+            .then(|| SharedMount::create(&self.directory.join(&launch.name), launch.walls, owner));
+        let (mount, fuse) = mount.transpose()?.unzip();
+        files.extend(fuse);
         let Some((pid, pidfd)) = clone_jail(launch.walls, cgroup_directory.as_ref())
             .context("starting a process in new namespaces and its cgroup")?
         else {
@@ -113,7 +119,7 @@ impl Launcher {
             // SAFETY: `_exit` runs none of the launcher's clean-up, whose copy this process is.
             unsafe { libc::_exit(1) }
         };
-        Ok((pid, pidfd, cgroup))
+        Ok((pid, pidfd, cgroup, mount))
     }
 
     fn reap(&mut self, pid: Pid) {
@@ -127,7 +133,7 @@ impl Launcher {
             hit_memory_limit: jail.cgroup.as_ref().is_some_and(Cgroup::hit_memory_limit),
             cpu_micros: jail.cgroup.as_ref().map_or(0, Cgroup::cpu_micros),
         };
-        drop(jail.cgroup);
+        drop((jail.cgroup, jail.mount));
         let _ = fs::remove_dir_all(jail.directory);
         let _ = jail.events.send(&exited, &[]);
     }

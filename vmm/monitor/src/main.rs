@@ -1,12 +1,13 @@
 //! The static program behind every microVM. A controller starts it once as a launcher; the
 //! launcher builds a jail for each VM and starts it again there as the built-in monitor, or starts
-//! Firecracker.
+//! Firecracker or a server.
 
 mod cgroup;
-mod disk_server;
 mod jail;
 mod launcher;
 mod root;
+mod servers;
+mod shared_mount;
 
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::process::ExitCode;

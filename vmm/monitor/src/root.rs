@@ -3,7 +3,7 @@
 //! With namespaces they are mounts in an otherwise empty, read-only root. Without, they are links
 //! in the jail's folder. Either way a program finds them by the same relative names.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, symlink};
@@ -17,17 +17,20 @@ use rustix::mount::{
 };
 use rustix::process::{chdir, pivot_root};
 use rustix::thread::UnshareFlags;
-use warmfork_control::launcher::{DISK_FILE, WORK_DIR, Walls};
+use warmfork_control::launcher::{DISK_FILE, MAX_STATE_BYTES, SPILL_DIR, WORK_DIR, Walls};
+use warmfork_layers::sparse;
 
 use crate::jail::Owner;
 
-const KVM: &str = "/dev/kvm";
+/// A diff is indexed by its holes, which a huge page would fill.
+const TMPFS_OPTIONS: &CStr = c"mode=755,size=0,huge=never";
 
 /// A root under construction, which is the working directory.
 pub struct Root {
     walls: Walls,
     owner: Owner,
-    /// The jail's folder, by a path that the new root does not cover.
+    /// The folder of all jails, by a path that the new root does not cover.
+    jails: PathBuf,
     work_dir: PathBuf,
     _parent: File,
 }
@@ -43,13 +46,18 @@ impl Root {
                 .context("making mounts private")?;
         }
         let parent = File::open(parent_path)?;
-        let work_dir = format!("/proc/self/fd/{}/{name}", parent.as_raw_fd()).into();
+        let jails: PathBuf = match walls {
+            Walls::SeccompOnly => parent_path.into(),
+            _ => format!("/proc/self/fd/{}", parent.as_raw_fd()).into(),
+        };
         if walls != Walls::SeccompOnly {
-            mount("jail", parent_path, "tmpfs", MountFlags::NOSUID, c"mode=755,size=64k")
+            mount("jail", parent_path, "tmpfs", MountFlags::NOSUID, TMPFS_OPTIONS)
+                // A kernel without huge pages knows no such option.
+                .or_else(|_| mount("jail", parent_path, "tmpfs", MountFlags::NOSUID, c"mode=755,size=0"))
                 .context("mounting the jail's root")?;
         }
         chdir(parent_path)?;
-        Ok(Self { walls, owner, work_dir, _parent: parent })
+        Ok(Self { walls, owner, work_dir: jails.join(name), jails, _parent: parent })
     }
 
     /// Shows the jail's folder at [`WORK_DIR`]. Call this before adding anything else.
@@ -69,46 +77,49 @@ impl Root {
         Ok(())
     }
 
-    pub fn add_kvm(&self) -> Result<()> {
+    /// What is written there counts against the jail's memory limit.
+    pub fn add_spill_dir(&self) -> Result<()> {
+        fs::create_dir(SPILL_DIR)?;
+        if self.walls != Walls::SeccompOnly {
+            chown(SPILL_DIR, Some(self.owner.0), Some(self.owner.1))?;
+            // A mount of its own stays writable when the root no longer is.
+            mount_bind(SPILL_DIR, SPILL_DIR).context("mounting the jail's spill folder")?;
+        }
+        Ok(())
+    }
+
+    pub fn add_device(&self, path: &Path) -> Result<()> {
         if self.walls != Walls::OwnUid {
             // The caller's own groups let it in.
-            return self.add_at_own_path(KVM.as_ref(), Self::bind);
+            return self.add_at_own_path(path, Self::bind);
         }
-        fs::create_dir("dev")?;
-        let device = fs::metadata(KVM)?.rdev();
-        mknodat(CWD, "dev/kvm", FileType::CharacterDevice, Mode::RUSR | Mode::WUSR, device)
-            .and_then(|()| chown("dev/kvm", Some(self.owner.0), Some(self.owner.1)))
-            .context("making the jail's /dev/kvm")
+        let (device, node) = (fs::metadata(path)?.rdev(), path.strip_prefix("/")?);
+        fs::create_dir_all("dev")?;
+        mknodat(CWD, node, FileType::CharacterDevice, Mode::RUSR | Mode::WUSR, device)
+            .and_then(|()| chown(node, Some(self.owner.0), Some(self.owner.1)))
+            .with_context(|| format!("making the jail's {}", path.display()))
     }
 
     pub fn add_library(&self, path: &Path) -> Result<()> {
         self.add_at_own_path(path, Self::bind_read_only)
     }
 
+    /// A relative `source` starts from the folder of all jails.
     pub fn add_file(&self, name: &str, source: &Path) -> Result<()> {
         match self.walls {
-            Walls::SeccompOnly => Ok(symlink(source, name)?),
-            _ => Self::bind_read_only(source, name.as_ref()),
+            Walls::SeccompOnly => Ok(symlink(self.jails.join(source), name)?),
+            _ => Self::bind_read_only(&self.jails.join(source), name.as_ref()),
         }
     }
 
-    /// Mounts a FUSE filesystem that is one file, and returns its connection.
+    /// For a small file whose path may change.
+    pub fn add_copy(&self, name: &str, source: &File) -> Result<()> {
+        Ok(fs::write(name, sparse::read_whole(source, MAX_STATE_BYTES)?)?)
+    }
+
     pub fn add_fuse_file(&self, name: &str) -> Result<OwnedFd> {
         ensure!(self.walls != Walls::SeccompOnly, "mounting FUSE needs a mount namespace");
-        let fuse = File::options()
-            .read(true)
-            .write(true)
-            .open("/dev/fuse")
-            .context("opening /dev/fuse")?;
-        let (uid, gid) = (self.owner.0.as_raw(), self.owner.1.as_raw());
-        let options =
-            format!("fd={},rootmode=100000,user_id={uid},group_id={gid}", fuse.as_raw_fd());
-        File::create(name)?;
-        let flags =
-            MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC | MountFlags::NOATIME;
-        mount("warmfork", name, "fuse", flags, CString::new(options)?.as_c_str())
-            .context("mounting FUSE")?;
-        Ok(fuse.into())
+        mount_fuse_file(name.as_ref(), self.owner, "")
     }
 
     /// Makes this the root, and lets go of the host's.
@@ -164,4 +175,17 @@ impl Root {
         ensure!(result == 0, "making {target:?} read-only: {}", std::io::Error::last_os_error());
         Ok(())
     }
+}
+
+/// Mounts a FUSE filesystem that is one file, and returns its connection.
+pub fn mount_fuse_file(path: &Path, (uid, gid): Owner, more_options: &str) -> Result<OwnedFd> {
+    let fuse = File::options().read(true).write(true).open("/dev/fuse");
+    let fuse = fuse.context("opening /dev/fuse")?;
+    let (descriptor, uid, gid) = (fuse.as_raw_fd(), uid.as_raw(), gid.as_raw());
+    let options = format!("fd={descriptor},rootmode=100000,user_id={uid},group_id={gid}{more_options}");
+    File::create(path)?;
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC | MountFlags::NOATIME;
+    mount("warmfork", path, "fuse", flags, CString::new(options)?.as_c_str())
+        .context("mounting FUSE")?;
+    Ok(fuse.into())
 }

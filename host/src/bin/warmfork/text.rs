@@ -33,6 +33,22 @@ pub fn json(value: &impl serde::Serialize) -> Result<()> {
     serde_json::to_string_pretty(value).map(line).map_err(Into::into)
 }
 
+/// `value` as JSON, or else the one line that names it.
+pub fn json_or_line(as_json: bool, value: &impl serde::Serialize, name: &str) -> Result<()> {
+    if !as_json {
+        line(name);
+        return Ok(());
+    }
+    json(value)
+}
+
+pub fn bytes(count: u64) -> String {
+    match count {
+        ..0x10_0000 => format!("{} KiB", count.div_ceil(1024)),
+        _ => format!("{:.1} MiB", count as f64 / f64::from(1 << 20)),
+    }
+}
+
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
     let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
     let width =

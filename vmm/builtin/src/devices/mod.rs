@@ -14,7 +14,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 use vm_memory::{Bytes, GuestAddress};
 use warmfork_control::builtin::{EXIT_GUEST_POWER_OFF, EXIT_GUEST_RESET};
-use warmfork_disk::CowDisk;
+use warmfork_layers::CowDisk;
 
 use crate::error::{During, Result};
 use crate::layout::{self, BLOCK, IO_APIC, SERIAL_PORTS, VSOCK, WINDOW_BYTES};
@@ -132,7 +132,7 @@ impl Devices {
         self.vsock.lock().unwrap()
     }
 
-    fn block(&self) -> MutexGuard<'_, Transport<Block>> {
+    pub fn block(&self) -> MutexGuard<'_, Transport<Block>> {
         self.block.lock().unwrap()
     }
 

@@ -1,15 +1,16 @@
-//! The one folder that a jailed Firecracker can write to.
+//! A folder that a jailed Firecracker can write to.
 //!
 //! A monitor that was taken over could plant links there, so none is ever followed.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, FileTypeExt, PermissionsExt};
 use std::path::PathBuf;
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, mknodat, openat, unlinkat};
-use tokio::net::UnixStream;
+use tokio::net::{UnixListener, UnixStream};
+use warmfork_layers::{BLOCK_BYTES, Runs, sparse};
 
 /// The folder itself keeps everyone but the jail's uid and ours out.
 const SHARED_WITH_JAIL: u32 = 0o666;
@@ -25,6 +26,11 @@ impl Folder {
         DirBuilder::new().mode(0o700).create(&path)?;
         let directory = File::open(&path).inspect_err(|_| drop(fs::remove_dir(&path)))?;
         Ok(Self { directory, owned_path: Some(path) })
+    }
+
+    /// One that is not ours to remove.
+    pub fn borrow(directory: File) -> Self {
+        Self { directory, owned_path: None }
     }
 
     pub fn leave_to_launcher(&mut self) {
@@ -45,11 +51,32 @@ impl Folder {
         Ok((reader.into(), self.open(name, OFlags::WRONLY)?.into()))
     }
 
-    /// Opens a file that the monitor wrote, and takes its name away.
-    pub fn take_file(&self, name: &str) -> io::Result<File> {
+    /// Opens a file that the monitor wrote.
+    pub fn read_file(&self, name: &str) -> io::Result<File> {
         let file = self.open(name, OFlags::RDONLY)?;
-        unlinkat(&self.directory, name, AtFlags::empty())?;
         if file.metadata()?.is_file() { Ok(file) } else { Err(io::ErrorKind::InvalidData.into()) }
+    }
+
+    pub fn remove_file(&self, name: &str) -> io::Result<()> {
+        Ok(unlinkat(&self.directory, name, AtFlags::empty())?)
+    }
+
+    /// Whether the holes of a file here tell exactly which of its pages were written.
+    pub fn keeps_exact_holes(&self) -> bool {
+        let probe = || {
+            let file = self.open(".", OFlags::RDWR | OFlags::TMPFILE)?;
+            file.set_len(4 << 20)?;
+            file.write_all_at(&[0; BLOCK_BYTES as usize], BLOCK_BYTES)?;
+            file.sync_all().and_then(|()| sparse::extents(&file))
+        };
+        probe().is_ok_and(|extents| extents == Runs::of_blocks([1]))
+    }
+
+    /// Call this before the jail is launched.
+    pub fn listen(&self, name: &str) -> io::Result<UnixListener> {
+        let path = format!("/proc/self/fd/{}/{name}", self.directory.as_raw_fd());
+        let listener = UnixListener::bind(&path)?;
+        fs::set_permissions(path, Permissions::from_mode(SHARED_WITH_JAIL)).map(|()| listener)
     }
 
     pub async fn connect(&self, name: &str) -> io::Result<UnixStream> {

@@ -7,7 +7,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::sync::Mutex;
 use warmfork_control::Channel;
+
+use crate::error::{During, Error};
 
 #[derive(Debug)]
 pub(crate) struct AsyncChannel(AsyncFd<Channel>);
@@ -36,5 +39,38 @@ impl AsyncChannel {
     /// Tells the other end that nothing more will come.
     pub fn hang_up(&self) {
         let _ = rustix::net::shutdown(self.0.get_ref(), rustix::net::Shutdown::Write);
+    }
+}
+
+/// Our end of a channel whose other end answers each message, in order.
+#[derive(Debug)]
+pub(crate) struct Caller {
+    channel: AsyncChannel,
+    /// More than one after a caller gave up waiting.
+    unanswered: Mutex<usize>,
+}
+
+impl Caller {
+    pub fn new(channel: AsyncChannel) -> Self {
+        Self { channel, unanswered: Mutex::new(0) }
+    }
+
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        action: &'static str,
+        message: &(impl Serialize + Sync),
+        files: &[BorrowedFd<'_>],
+    ) -> Result<(T, Vec<OwnedFd>), Error> {
+        let mut unanswered = self.unanswered.lock().await;
+        self.channel.send(message, files).await.during(action)?;
+        *unanswered += 1;
+        loop {
+            let received = self.channel.receive::<Result<T, String>>().await.during(action)?;
+            let (answer, files) = received.ok_or(io::ErrorKind::UnexpectedEof).during(action)?;
+            *unanswered -= 1;
+            if *unanswered == 0 {
+                return Ok((answer.map_err(|reason| Error::Refused { action, reason })?, files));
+            }
+        }
     }
 }

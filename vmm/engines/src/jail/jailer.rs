@@ -123,7 +123,18 @@ impl Jailer {
         self.launcher.send(&request, &files).await.during("asking the launcher for a jail")?;
         drop(events_writer);
         let cgroup = self.cgroup.as_ref().map(|parent| parent.join(&launch.spec.name));
-        Jail::adopt(events, [console, log], cgroup, launch.judge).await
+        Jail::adopt(events, [console, log], cgroup, launch.spec.memory_limit_bytes, launch.judge).await
+    }
+
+    /// Starts one of our own servers, none of which should end by itself.
+    pub(crate) async fn launch_server(
+        &self,
+        name: String,
+        program: Program,
+        files: &[BorrowedFd<'_>],
+    ) -> Result<Jail, Error> {
+        let spec = &JailSpec { name, memory_limit_bytes: None };
+        self.launch(Launch { spec, program, files, log: None, judge: |_| Verdict::Failed }).await
     }
 
     /// Builds real jails to learn what works. Root gets the whole jail or none.
@@ -137,8 +148,8 @@ impl Jailer {
         let Err(without_fuse) = self.probe(true).await else { return Ok(()) };
         self.confinement.fuse = Some(Weakness {
             detail: format!(
-                "each Firecracker fork copies its disk, unless the filesystem has reflinks \
-                 ({without_fuse})"
+                "each Firecracker fork copies its disk, and each branch's first fork its memory, \
+                 unless the filesystem has reflinks ({without_fuse})"
             ),
             fix: "`sudo modprobe fuse` and allow namespaces, or use `--engine builtin`",
         });

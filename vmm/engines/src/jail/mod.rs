@@ -8,7 +8,7 @@ mod process;
 mod stop;
 mod transcript;
 
-pub(crate) use channel::AsyncChannel;
+pub(crate) use channel::{AsyncChannel, Caller};
 pub(crate) use jailer::Launch;
 pub use jailer::{Confinement, JailSpec, Jailer, Weakness};
 pub use process::Jail;

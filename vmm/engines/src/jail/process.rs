@@ -1,5 +1,6 @@
 //! One jailed process, watched until it stops.
 
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -7,6 +8,8 @@ use std::process::ExitStatus;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{Signal, pidfd_send_signal};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::UnixStream;
@@ -30,6 +33,7 @@ pub struct Jail {
     pid: u32,
     killer: Arc<Killer>,
     cgroup: Option<PathBuf>,
+    memory_limit_bytes: Option<u64>,
     console: Transcript,
     pub(crate) log: Transcript,
     stop: watch::Receiver<Option<Stop>>,
@@ -54,6 +58,7 @@ impl Jail {
         events: AsyncChannel,
         [console, log]: [OwnedFd; 2],
         cgroup: Option<PathBuf>,
+        memory_limit_bytes: Option<u64>,
         judge: fn(&Exit) -> Verdict,
     ) -> Result<Self, Error> {
         let (console_recorder, console) = Recorder::new(console).during("watching the console")?;
@@ -82,7 +87,7 @@ impl Jail {
             let stop = watcher.watch([console_recorder, log_recorder], failure).await;
             announce.send_replace(Some(stop));
         });
-        Ok(Self { pid, killer, cgroup, console, log, stop })
+        Ok(Self { pid, killer, cgroup, memory_limit_bytes, console, log, stop })
     }
 
     pub fn pid(&self) -> u32 {
@@ -110,6 +115,34 @@ impl Jail {
         });
     }
 
+    /// Ends the VM if `server`, a jail of its own, stops first.
+    pub(crate) fn depend_on_jail(&self, name: &'static str, server: &Self) {
+        let (killer, ours, theirs) = (self.killer.clone(), self.stop.clone(), server.stop.clone());
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                _ = await_stop(ours) => {}
+                stop = await_stop(theirs) => {
+                    let reason = stop.to_string().replace("the monitor", "it");
+                    killer.kill(Cause::Lost(format!("the {name} stopped: {reason}")));
+                }
+            }
+        });
+    }
+
+    /// Ends `server` when this jail stops, and counts that as part of its stopping.
+    pub(crate) fn outlive(&mut self, server: &Self) {
+        let (announce, stop) = watch::channel(None);
+        let ours = std::mem::replace(&mut self.stop, stop);
+        let (killer, theirs) = (server.killer.clone(), server.stop.clone());
+        tokio::spawn(async move {
+            let stop = await_stop(ours).await;
+            killer.kill(Cause::Killed);
+            await_stop(theirs).await;
+            announce.send_replace(Some(stop));
+        });
+    }
+
     /// Ends a VM whose monitor has broken down without stopping.
     pub fn kill_as_lost(&self, reason: &str) {
         self.killer.kill(Cause::Lost(reason.into()));
@@ -122,13 +155,7 @@ impl Jail {
 
     /// Waits until the process is gone, with its cgroup and its folder.
     pub async fn stopped(&self) -> Stop {
-        let mut stop = self.stop.clone();
-        let stop = stop.wait_for(Option::is_some).await.ok().and_then(|stop| stop.clone());
-        stop.unwrap_or_else(|| Stop {
-            cause: Cause::Killed,
-            console: String::new(),
-            cpu_time: Duration::ZERO,
-        })
+        await_stop(self.stop.clone()).await
     }
 
     pub fn stop(&self) -> Option<Stop> {
@@ -144,9 +171,33 @@ impl Jail {
         self.console.last_lines(CONSOLE_LINES)
     }
 
-    pub(crate) fn limit_memory(&self, bytes: u64) -> std::io::Result<()> {
+    pub(crate) fn limit_memory(&mut self, bytes: u64) -> std::io::Result<()> {
+        self.memory_limit_bytes = Some(bytes);
+        self.scale_memory_limit(1)
+    }
+
+    /// A capture may hold a second copy of each private page for a moment, at the jail's cost.
+    pub(crate) fn make_room_for_capture(&self, is_under_way: bool) {
+        // Without a cgroup there is no limit either.
+        let _ = self.scale_memory_limit(if is_under_way { 2 } else { 1 });
+    }
+
+    fn scale_memory_limit(&self, factor: u64) -> std::io::Result<()> {
+        let Some(bytes) = self.memory_limit_bytes else { return Ok(()) };
         let cgroup = self.cgroup.as_ref().ok_or(std::io::ErrorKind::NotFound)?;
-        std::fs::write(cgroup.join("memory.max"), bytes.to_string())
+        std::fs::write(cgroup.join("memory.max"), (factor * bytes).to_string())
+    }
+
+    /// Opens a folder in the process's own working directory, which may be a mount of its own.
+    pub(crate) fn open_folder(&self, name: &str) -> std::io::Result<File> {
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let folder = rustix::fs::open(format!("/proc/{}/cwd/{name}", self.pid), flags, Mode::empty())?;
+        // Its pid was still its own if it has not ended since.
+        let mut ended = [PollFd::new(&self.killer.pidfd, PollFlags::IN)];
+        match poll(&mut ended, Some(&Timespec::default()))? {
+            0 => Ok(folder.into()),
+            _ => Err(std::io::ErrorKind::NotFound.into()),
+        }
     }
 
     /// The CPU time that the VM has used, or zero where it has no cgroup.
@@ -171,7 +222,7 @@ impl Jail {
             stop = self.stopped() => return Err(Error::Stopped(stop)),
         };
         match result {
-            Err(error @ Error::Io { .. }) => Err(tokio::time::timeout(EXIT_LAG, self.stopped())
+            Err(error @ Error::Io { .. }) if !error.is_storage_full() => Err(tokio::time::timeout(EXIT_LAG, self.stopped())
                 .await
                 .map_or(error, Error::Stopped)),
             other => other,
@@ -196,6 +247,11 @@ impl Drop for Jail {
     fn drop(&mut self) {
         self.kill();
     }
+}
+
+async fn await_stop(mut stop: watch::Receiver<Option<Stop>>) -> Stop {
+    let stop = stop.wait_for(Option::is_some).await.ok().and_then(|stop| stop.clone());
+    stop.unwrap_or(Stop { cause: Cause::Killed, console: String::new(), cpu_time: Duration::ZERO })
 }
 
 fn is_exiting(pid: u32) -> bool {

@@ -50,11 +50,8 @@ impl Arguments {
         build = self.kernel_arg.into_iter().fold(build, Build::kernel_arg);
         with_controller(config, async |controller| {
             let snapshot = controller.build(build.on_progress(|step| text::note(step))).await?;
-            match self.json {
-                true => text::json(&Snapshot::from(snapshot))?,
-                false => text::line(snapshot.tag),
-            }
-            Ok(0)
+            let snapshot = Snapshot::from(snapshot);
+            text::json_or_line(self.json, &snapshot, &snapshot.tag).map(|()| 0)
         })
         .await
     }

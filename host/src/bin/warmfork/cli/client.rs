@@ -35,6 +35,17 @@ impl Daemon {
         segments: &[&str],
         body: Option<Value>,
     ) -> Result<T> {
+        self.call_with_query(method, segments, "", body)
+    }
+
+    /// `query` holds none of a user's text.
+    pub fn call_with_query<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        segments: &[&str],
+        query: &str,
+        body: Option<Value>,
+    ) -> Result<T> {
         let base = self.url.as_deref().unwrap_or(DEFAULT_URL).trim().trim_end_matches('/');
         ensure!(
             base.starts_with("http://") || base.starts_with("https://"),
@@ -42,7 +53,7 @@ impl Daemon {
         );
         let path: Vec<_> = segments.iter().map(|segment| escape(segment)).collect();
         let mut request =
-            Request::builder().method(method).uri(format!("{base}/v1/{}", path.join("/")));
+            Request::builder().method(method).uri(format!("{base}/v1/{}{query}", path.join("/")));
         if let Some(token) = &self.token {
             request = request.header("Authorization", format!("Bearer {}", token.trim()));
         }

@@ -1,4 +1,4 @@
-//! `warmfork ls`, `snapshots` and `rmi`.
+//! `warmfork ls` and `snapshots`.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -7,7 +7,6 @@ use ureq::http::Method;
 use warmfork::{Config, Snapshots};
 
 use super::client::Daemon;
-use super::remote::deletion_status;
 use crate::rest::wire::{Sandbox, Snapshot};
 use crate::text;
 
@@ -32,7 +31,7 @@ impl Ls {
                 sandbox.id,
                 sandbox.snapshot_tag,
                 sandbox.engine,
-                sandbox.pid.to_string(),
+                sandbox.pid.map_or("-".into(), |pid| pid.to_string()),
                 time(sandbox.created_at_unix),
                 status,
             ]
@@ -57,12 +56,7 @@ pub struct ListSnapshots {
 
 impl ListSnapshots {
     pub async fn run(self, config: Config) -> Result<u8> {
-        let snapshots: Vec<Snapshot> = match self.daemon.is_named() {
-            true => self.daemon.call(Method::GET, &["snapshots"], None)?,
-            false => {
-                Snapshots::open(&config).await?.list().await?.into_iter().map(Into::into).collect()
-            }
-        };
+        let snapshots = list_snapshots(&self.daemon, &config).await?;
         if self.json {
             return text::json(&snapshots).map(|()| 0);
         }
@@ -87,30 +81,11 @@ impl ListSnapshots {
     }
 }
 
-/// Acts on the data folder, or through the daemon if one is named.
-#[derive(clap::Args)]
-pub struct Rmi {
-    /// The snapshots. Their sandboxes run on
-    #[arg(required = true)]
-    tags: Vec<String>,
-    #[command(flatten)]
-    daemon: Daemon,
-}
-
-impl Rmi {
-    pub async fn run(self, config: Config) -> Result<u8> {
-        let local =
-            if self.daemon.is_named() { None } else { Some(Snapshots::open(&config).await?) };
-        let mut status = 0;
-        for tag in &self.tags {
-            let result = match &local {
-                Some(snapshots) => snapshots.delete(tag).await.map_err(Into::into),
-                None => self.daemon.call(Method::DELETE, &["snapshots", tag], None),
-            };
-            status |= deletion_status(tag, result);
-        }
-        Ok(status)
+pub async fn list_snapshots(daemon: &Daemon, config: &Config) -> Result<Vec<Snapshot>> {
+    if daemon.is_named() {
+        return daemon.call(Method::GET, &["snapshots"], None);
     }
+    Ok(Snapshots::open(config).await?.list().await?.into_iter().map(Into::into).collect())
 }
 
 fn time(unix_seconds: u64) -> String {

@@ -1,8 +1,10 @@
 //! The command line: its flags, and which command does what.
 
+mod branch;
 mod build;
 mod client;
 mod doctor;
+mod lineage;
 mod listings;
 mod remote;
 mod report;
@@ -76,12 +78,26 @@ enum Command {
     Exec(remote::Exec),
     /// Run Python in a daemon's sandbox
     Eval(remote::Eval),
+    /// Take a snapshot of a daemon's sandbox, which runs on
+    Branch(branch::Branch),
+    /// Give a daemon's sandbox a snapshot's memory and disk, under the same id
+    Rollback(branch::Rollback),
+    /// Store a daemon's sandbox, and free its memory
+    Pause(branch::Target),
+    /// Let a paused sandbox go on
+    Resume(branch::Target),
     /// Delete sandboxes of a daemon
     Kill(remote::Kill),
     /// List snapshots
     Snapshots(listings::ListSnapshots),
+    /// Show which snapshot came from which, and how much each changed
+    Tree(lineage::Tree),
+    /// Describe a snapshot, its chain and its files, as JSON
+    Info(lineage::Info),
+    /// Copy a snapshot, with all its layers in one
+    Compact(lineage::Compact),
     /// Delete snapshots
-    Rmi(listings::Rmi),
+    Rmi(lineage::Rmi),
     /// Install something that warmfork can use
     #[command(subcommand)]
     Setup(doctor::Setup),
@@ -106,8 +122,15 @@ impl Arguments {
             Command::Ls(command) => command.run(),
             Command::Exec(command) => command.run(),
             Command::Eval(command) => command.run(),
+            Command::Branch(command) => command.run(),
+            Command::Rollback(command) => command.run(),
+            Command::Pause(target) => target.change("pause", None),
+            Command::Resume(target) => target.change("resume", None),
             Command::Kill(command) => command.run(),
             Command::Snapshots(command) => command.run(config()?).await,
+            Command::Tree(command) => command.run(config()?).await,
+            Command::Info(command) => command.run(config()?).await,
+            Command::Compact(command) => command.run(config()?).await,
             Command::Rmi(command) => command.run(config()?).await,
             Command::Setup(command) => command.run(config()?).await,
         }

@@ -36,7 +36,7 @@ pub struct Arguments {
     /// Gets one JSON line for each request [default: audit.log in the data folder]
     #[arg(long, env = "WARMFORK_AUDIT_LOG", value_name = "PATH")]
     audit_log: Option<PathBuf>,
-    /// The most branches at a time
+    /// The most branches, pauses and suspensions at a time
     #[arg(long, env = "WARMFORK_BRANCH_CONCURRENCY", default_value = "4", value_name = "N")]
     branch_concurrency: NonZeroUsize,
     /// forkd's, which warmfork has no need of

@@ -8,7 +8,7 @@ use utoipa::OpenApi;
 use warmfork::SandboxState;
 
 use super::failure::Reply;
-use super::{Shared, sandboxes, snapshots};
+use super::{Shared, branches, sandboxes, snapshots, workspaces};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -21,7 +21,8 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
     snapshots::create,
     snapshots::info,
     snapshots::delete,
-    snapshots::branch,
+    snapshots::compact,
+    snapshots::sync,
     sandboxes::list,
     sandboxes::create,
     sandboxes::get,
@@ -29,6 +30,16 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
     sandboxes::ping,
     sandboxes::exec,
     sandboxes::eval,
+    branches::branch,
+    branches::rollback,
+    branches::pause,
+    branches::resume,
+    workspaces::list,
+    workspaces::create,
+    workspaces::get,
+    workspaces::suspend,
+    workspaces::resume,
+    workspaces::delete,
 ))]
 struct Description;
 

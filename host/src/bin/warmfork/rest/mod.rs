@@ -2,11 +2,13 @@
 
 mod audit;
 mod auth;
+mod branches;
 mod failure;
 mod meta;
 mod sandboxes;
 mod snapshots;
 pub mod wire;
+mod workspaces;
 
 use std::sync::Arc;
 
@@ -20,7 +22,7 @@ use warmfork::Controller;
 
 struct Daemon {
     controller: Controller,
-    branch_slots: Semaphore,
+    branch_slots: Arc<Semaphore>,
     branch_cap: usize,
 }
 
@@ -33,7 +35,7 @@ pub fn router(
     branch_cap: usize,
 ) -> Router {
     let branch_cap = branch_cap.min(Semaphore::MAX_PERMITS);
-    let daemon = Daemon { controller, branch_slots: Semaphore::new(branch_cap), branch_cap };
+    let daemon = Daemon { controller, branch_slots: Semaphore::new(branch_cap).into(), branch_cap };
     Router::new()
         .route("/healthz", get(meta::health))
         .route("/version", get(meta::version))
@@ -42,12 +44,21 @@ pub fn router(
         .route("/v1/snapshots", get(snapshots::list).post(snapshots::create))
         .route("/v1/snapshots/{tag}", delete(snapshots::delete))
         .route("/v1/snapshots/{tag}/info", get(snapshots::info))
+        .route("/v1/snapshots/{tag}/compact", post(snapshots::compact))
+        .route("/v1/snapshots/{tag}/sync", post(snapshots::sync))
         .route("/v1/sandboxes", get(sandboxes::list).post(sandboxes::create))
         .route("/v1/sandboxes/{id}", get(sandboxes::get).delete(sandboxes::delete))
         .route("/v1/sandboxes/{id}/ping", post(sandboxes::ping))
         .route("/v1/sandboxes/{id}/exec", post(sandboxes::exec))
         .route("/v1/sandboxes/{id}/eval", post(sandboxes::eval))
-        .route("/v1/sandboxes/{id}/branch", post(snapshots::branch))
+        .route("/v1/sandboxes/{id}/branch", post(branches::branch))
+        .route("/v1/sandboxes/{id}/rollback", post(branches::rollback))
+        .route("/v1/sandboxes/{id}/pause", post(branches::pause))
+        .route("/v1/sandboxes/{id}/resume", post(branches::resume))
+        .route("/v1/workspaces", get(workspaces::list).post(workspaces::create))
+        .route("/v1/workspaces/{name}", get(workspaces::get).delete(workspaces::delete))
+        .route("/v1/workspaces/{name}/suspend", post(workspaces::suspend))
+        .route("/v1/workspaces/{name}/resume", post(workspaces::resume))
         .fallback(failure::no_such_route)
         .method_not_allowed_fallback(failure::wrong_method)
         .layer(from_fn_with_state(Arc::new(token), auth::check))

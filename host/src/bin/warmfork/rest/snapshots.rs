@@ -1,20 +1,18 @@
-//! The routes that make, describe and delete snapshots.
-
-use std::time::UNIX_EPOCH;
+//! The routes that make, describe, compact and delete snapshots.
 
 use axum::Json;
 use axum::http::StatusCode;
-use warmfork::{Build, ErrorCode};
+use warmfork::{Build, Compact, ErrorCode};
 
 use super::Shared;
 use super::failure::{Body, Failure, Name, Query, Reply};
 use super::wire::{
-    BranchRequest, CreateSnapshot, DeleteSnapshot, ErrorBody, Snapshot, SnapshotDetail,
+    CompactSnapshot, CreateSnapshot, DeleteSnapshot, ErrorBody, Snapshot, SnapshotDetail,
 };
 
 const MAX_BOOT_WAIT_SECS: u64 = 60;
 
-/// Every snapshot, by tag.
+/// Every snapshot by tag, and then those still being written.
 #[utoipa::path(get, path = "/v1/snapshots", operation_id = "list_snapshots",
     responses((status = 200, body = Vec<Snapshot>), (status = "default", body = ErrorBody)))]
 pub async fn list(daemon: Shared) -> Reply<Json<Vec<Snapshot>>> {
@@ -42,7 +40,7 @@ pub async fn create(
     build = request.preload.into_iter().fold(build, Build::preload);
     let built = daemon.controller.build(build).await.map_err(|error| match error.code() {
         // forkd answers 400 here, and 409 for a branch.
-        ErrorCode::SnapshotExists => Failure::from(error).with_status(StatusCode::BAD_REQUEST),
+        ErrorCode::SnapshotExists | ErrorCode::SnapshotWriting => Failure::from(error).with_status(StatusCode::BAD_REQUEST),
         _ => error.into(),
     })?;
     let warning = request
@@ -51,7 +49,7 @@ pub async fn create(
     Ok((StatusCode::CREATED, Json(Snapshot { warning, ..built.into() })))
 }
 
-/// A snapshot's files, and what it needs of a host.
+/// A snapshot's chain, its files, and what it needs of a host.
 #[utoipa::path(get, path = "/v1/snapshots/{tag}/info", operation_id = "snapshot_info", params(("tag" = String, Path)),
     responses((status = 200, body = SnapshotDetail), (status = "default", body = ErrorBody)))]
 pub async fn info(daemon: Shared, tag: Name) -> Reply<Json<SnapshotDetail>> {
@@ -66,31 +64,28 @@ pub async fn delete(
     tag: Name,
     options: Query<DeleteSnapshot>,
 ) -> Reply<StatusCode> {
-    let options = options?;
-    if options.cascade && options.force {
-        return Err(Failure::invalid("give `cascade` or `force`, not both"));
+    let (options, tag, snapshots) = (options?, tag?, daemon.controller.snapshots());
+    match (options.cascade, options.force) {
+        (true, true) => return Err(Failure::invalid("give `cascade` or `force`, not both")),
+        (true, false) => drop(snapshots.delete_cascade(&tag).await?),
+        (false, true) => snapshots.delete_force(&tag).await?,
+        (false, false) => snapshots.delete(&tag).await?,
     }
-    daemon.controller.snapshots().delete(&tag?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Takes a full snapshot of a sandbox, which runs on.
-#[utoipa::path(post, path = "/v1/sandboxes/{id}/branch", params(("id" = String, Path)), request_body = BranchRequest,
-    responses((status = 201, body = Snapshot), (status = "default", body = ErrorBody)))]
-pub async fn branch(
-    daemon: Shared,
-    id: Name,
-    request: Body<BranchRequest>,
-) -> Reply<(StatusCode, Json<Snapshot>)> {
-    let (id, Json(request)) = (id?.0, request?);
-    let _slot = daemon.branch_slots.try_acquire().map_err(|_| {
-        let text = format!("{} branches are under way; try again soon", daemon.branch_cap);
-        Failure::new(StatusCode::SERVICE_UNAVAILABLE, "too_many_branches", text)
-    })?;
-    let tag = request.tag.unwrap_or_else(|| {
-        let now = UNIX_EPOCH.elapsed().unwrap_or_default();
-        format!("branch-{id}-{}-{:04x}", now.as_secs(), now.subsec_nanos() as u16)
-    });
-    let snapshot = daemon.controller.sandbox(&id)?.branch(&tag).await?;
-    Ok((StatusCode::CREATED, Json(snapshot.into())))
+/// Copies a snapshot, with all its layers in one. The copy has no parent.
+#[utoipa::path(post, path = "/v1/snapshots/{tag}/compact", params(("tag" = String, Path)), request_body = CompactSnapshot,
+    responses((status = 200, body = Snapshot), (status = "default", body = ErrorBody)))]
+pub async fn compact(daemon: Shared, tag: Name, request: Body<CompactSnapshot>) -> Reply<Json<Snapshot>> {
+    let (tag, Json(request)) = (tag?.0, request?);
+    let compact = Compact::new(tag, request.to).compress(request.compress);
+    Ok(Json(daemon.controller.snapshots().compact(compact).await?.into()))
+}
+
+/// Answers when the snapshot is written, and would survive a power loss. Any body is ignored.
+#[utoipa::path(post, path = "/v1/snapshots/{tag}/sync", params(("tag" = String, Path)),
+    responses((status = 200, body = Snapshot), (status = "default", body = ErrorBody)))]
+pub async fn sync(daemon: Shared, tag: Name) -> Reply<Json<Snapshot>> {
+    Ok(Json(daemon.controller.snapshots().wait_durable(&tag?).await?.into()))
 }

@@ -2,7 +2,7 @@
 //!
 //! It offers no flush: an overlay outlives its guest only in a snapshot, which is synced as a whole.
 
-use warmfork_disk::CowDisk;
+use warmfork_layers::CowDisk;
 
 use super::Device;
 use super::queue::{Chain, Queue};
@@ -24,7 +24,7 @@ const IO_ERROR: u8 = 1;
 const UNSUPPORTED: u8 = 2;
 
 pub struct Block {
-    disk: CowDisk,
+    pub disk: CowDisk,
     /// Grows with use, so that a guest that leaves its disk alone pays nothing.
     bounce: Vec<u8>,
 }

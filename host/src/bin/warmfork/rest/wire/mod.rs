@@ -1,16 +1,20 @@
 //! The JSON of the REST API. The doc comments here are what `/openapi.json` says.
 
+mod branch;
 mod execution;
 mod sandbox;
 mod snapshot;
+mod workspace;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
+pub use branch::*;
 pub use execution::*;
 pub use sandbox::*;
 use serde::{Deserialize, Serialize};
 pub use snapshot::*;
 use utoipa::ToSchema;
+pub use workspace::*;
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct ErrorBody {

@@ -35,15 +35,16 @@ pub struct Sandbox {
     pub has_branched: bool,
     pub branch_count: u64,
     pub netns: Option<String>,
-    /// The monitor's process on the host.
-    pub pid: u32,
+    /// The monitor's process on the host, unless it is paused.
+    pub pid: Option<u32>,
     pub memory_limit_mib: Option<u64>,
+    /// Always null: a branch's memory is not one file.
     pub last_branch_memory_path: Option<String>,
     pub rung: String,
     pub engine: String,
     pub hostname: String,
     pub machine_id: String,
-    /// `running`; `stopped`, by its own code; or `lost`, by no doing of its code.
+    /// `running`; `paused`; `stopped`, by its own code; or `lost`, by no doing of its code.
     pub status: String,
     /// Why it is not running.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -58,6 +59,7 @@ impl From<&warmfork::Sandbox> for Sandbox {
         let (status, reason) = match info.state {
             SandboxState::Stopped(reason) => ("stopped", Some(reason)),
             SandboxState::Lost(reason) => ("lost", Some(reason)),
+            SandboxState::Paused => ("paused", None),
             _ => ("running", None),
         };
         Self {

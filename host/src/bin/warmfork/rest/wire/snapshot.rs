@@ -1,8 +1,6 @@
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
-use warmfork::SnapshotInfo;
+use warmfork::{SnapshotInfo, SnapshotStatus};
 
 use super::unix_seconds;
 
@@ -30,20 +28,25 @@ pub struct CreateSnapshot {
     pub preload: Vec<String>,
 }
 
-/// No snapshot depends on another, so neither changes what is deleted.
+/// Without either, a snapshot that others are linked to is not deleted.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct DeleteSnapshot {
+    /// Deletes those too, at any depth.
     #[serde(default)]
     pub cascade: bool,
+    /// Unlinks them. They stay whole.
     #[serde(default)]
     pub force: bool,
 }
 
 #[derive(Deserialize, ToSchema)]
-pub struct BranchRequest {
-    /// One is made up if it is left out.
-    pub tag: Option<String>,
+pub struct CompactSnapshot {
+    /// The copy's tag.
+    pub to: String,
+    /// Stores its memory compressed. Children then fetch their pages, and share none.
+    #[serde(default)]
+    pub compress: bool,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -52,37 +55,79 @@ pub struct Snapshot {
     /// The server's folder that holds its files.
     pub dir: String,
     pub created_at_unix: u64,
-    /// `ready`, or `failed` if it is damaged.
+    /// `writing`, `ready`, or `failed` with a `warning`.
     pub status: String,
     pub bootable: bool,
+    /// Whether it would survive a power loss. One that is ready already survives the daemon.
+    pub durable: bool,
     /// The engine that its forks run on.
     pub engine: Option<String>,
     pub memory_mib: u32,
     pub vcpus: u8,
-    /// The sandbox that it is a branch of.
+    /// How much of memory changed since the snapshot before it.
+    pub memory_changed_bytes: u64,
+    /// How much of the disk did.
+    pub disk_changed_bytes: u64,
+    /// Its nearest ancestor that still has a tag.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub based_on: Option<String>,
+    /// That ancestor, if it is linked to it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent_tag: Option<String>,
+    /// The sandbox that it is a branch of, or `compact:` and the tag that it is a copy of.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub branched_from: Option<String>,
-    /// How long that sandbox stood still.
+    /// How that branch was taken: `full`, `diff` or `live`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<String>,
+    /// From the first of that sandbox's vCPUs stopped to the last resumed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause_ms: Option<u64>,
+    /// The same, in microseconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pause_us: Option<u64>,
+    /// How long its changes took to capture.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub diff_ms: Option<u64>,
+    /// The memory that changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub diff_physical_bytes: Option<u64>,
+    /// All of the guest's memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub diff_logical_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,
 }
 
 impl From<SnapshotInfo> for Snapshot {
     fn from(info: SnapshotInfo) -> Self {
+        let (status, warning) = match info.status {
+            SnapshotStatus::Ready => ("ready", None),
+            SnapshotStatus::Failed(reason) => ("failed", Some(reason)),
+            _ => ("writing", None),
+        };
         Self {
             tag: info.tag,
             dir: info.directory.display().to_string(),
             created_at_unix: unix_seconds(info.created_at),
-            status: if info.damage.is_some() { "failed" } else { "ready" }.into(),
-            bootable: info.damage.is_none(),
+            status: status.into(),
+            bootable: status == "ready",
+            durable: info.is_durable,
             engine: info.engine.map(|engine| engine.to_string()),
             memory_mib: info.memory_mib,
             vcpus: info.vcpus,
+            memory_changed_bytes: info.memory_changed_bytes,
+            disk_changed_bytes: info.disk_changed_bytes,
+            parent_tag: info.based_on.clone().filter(|_| info.is_linked),
+            based_on: info.based_on,
             branched_from: info.branched_from,
+            mode: info.mode.map(|mode| mode.to_string()),
             pause_ms: info.pause.map(|pause| pause.as_millis() as u64),
-            warning: info.damage,
+            pause_us: info.pause.map(|pause| pause.as_micros() as u64),
+            diff_ms: info.diff_time.map(|time| time.as_millis() as u64),
+            diff_physical_bytes: info.diff_time.map(|_| info.memory_changed_bytes),
+            diff_logical_bytes: info.diff_time.map(|_| u64::from(info.memory_mib) << 20),
+            warning,
         }
     }
 }
@@ -92,42 +137,65 @@ pub struct SnapshotDetail {
     #[serde(flatten)]
     snapshot: Snapshot,
     memory_logical_bytes: u64,
+    /// The space that its newest layer of memory takes.
     memory_physical_bytes: u64,
     vmstate_bytes: u64,
+    /// How many links lie above it.
     chain_depth: usize,
+    /// The snapshots that those lead to, root first.
     ancestors: Vec<String>,
+    /// The snapshots that are linked to it.
     dependents: Vec<String>,
     /// Tells it from any other snapshot that has borne its tag.
     digest: String,
+    /// The `digest` of its `parent_tag`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent_content_hash: Option<String>,
     engine_version: String,
     host_kernel: String,
     cpu_vendor: String,
     preload: Vec<String>,
-    /// The server's paths to its `state`, `memory`, `image` and `disk`.
-    files: BTreeMap<String, String>,
+    /// Whether some of its memory is compressed.
+    compressed: bool,
+    /// With layers oldest first. Their paths change when it becomes durable.
+    files: Vec<SnapshotFile>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct SnapshotFile {
+    /// `state`, `memory_map`, `memory`, `disk_map`, `image`, `disk` or `working_set`.
+    role: String,
+    /// On the server.
+    path: String,
+    bytes: u64,
+    stored_bytes: u64,
 }
 
 impl From<warmfork::SnapshotDetail> for SnapshotDetail {
     fn from(detail: warmfork::SnapshotDetail) -> Self {
-        let file = |role| detail.files.iter().find(|file| file.role == role);
+        let newest = |role| detail.files.iter().rfind(|file| file.role == role);
+        let describe = |file: &warmfork::SnapshotFile| SnapshotFile {
+            role: file.role.into(),
+            path: file.path.display().to_string(),
+            bytes: file.bytes,
+            stored_bytes: file.stored_bytes,
+        };
         Self {
-            memory_logical_bytes: file("memory").map_or(0, |file| file.bytes),
-            memory_physical_bytes: file("memory").map_or(0, |file| file.stored_bytes),
-            vmstate_bytes: file("state").map_or(0, |file| file.bytes),
-            files: detail
-                .files
-                .iter()
-                .map(|file| (file.role.into(), file.path.display().to_string()))
-                .collect(),
+            memory_logical_bytes: u64::from(detail.info.memory_mib) << 20,
+            memory_physical_bytes: newest("memory").map_or(0, |file| file.stored_bytes),
+            vmstate_bytes: newest("state").map_or(0, |file| file.bytes),
+            files: detail.files.iter().map(describe).collect(),
             snapshot: detail.info.into(),
-            chain_depth: 0,
-            ancestors: Vec::new(),
-            dependents: Vec::new(),
+            chain_depth: detail.ancestors.len(),
+            ancestors: detail.ancestors,
+            dependents: detail.dependents,
             digest: detail.digest,
+            parent_content_hash: detail.parent_digest,
             engine_version: detail.engine_version,
             host_kernel: detail.host_kernel,
             cpu_vendor: detail.cpu_vendor,
             preload: detail.preload,
+            compressed: detail.is_compressed,
         }
     }
 }

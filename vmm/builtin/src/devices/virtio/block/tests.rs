@@ -11,7 +11,8 @@ fn block() -> Block {
     let [overlay, image] = [(); 2].map(|()| tempfile::tempfile().unwrap());
     image.set_len(SECTORS * SECTOR_BYTES).unwrap();
     image.write_all_at(&[7; 512], 0).unwrap();
-    Block::new(CowDisk::open(overlay, image, Vec::new()).unwrap())
+    warmfork_layers::Overlay::create(&overlay, SECTORS * SECTOR_BYTES).unwrap();
+    Block::new(CowDisk::open(overlay, warmfork_layers::Stack::flat(image.into()).unwrap()).unwrap())
 }
 
 fn header(kind: u32, sector: u64) -> Vec<u8> {

@@ -2,7 +2,7 @@ use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use tempfile::tempfile;
-use warmfork_disk::{BLOCK_BYTES, CowDisk, sparse};
+use warmfork_layers::{BLOCK_BYTES, CowDisk, sparse};
 
 /// Not a whole number of blocks.
 const SIZE: usize = 40 * BLOCK_BYTES as usize + 512;

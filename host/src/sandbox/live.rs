@@ -1,0 +1,114 @@
+//! One VM of a sandbox. A rollback or a resume gives the sandbox another.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
+
+use warmfork_snapshots::{Base, Naming, Snapshot};
+use warmfork_vmm::jail::{Cause, JailSpec};
+use warmfork_vmm::{Memory, Restore};
+
+use crate::controller::Core;
+use crate::microvm::{CallError, Capture, Guest, Identity, Waking};
+use crate::{BranchMode, Engine, Error, ErrorCode, Snapshots, lock};
+
+pub(crate) struct Live {
+    pub guest: Guest,
+    pub engine: Engine,
+    /// What its next capture is laid over. Holding it keeps its files.
+    pub base: Mutex<Arc<Snapshot>>,
+    /// Why we ended it, if the sandbox goes on.
+    pub(super) interruption: OnceLock<&'static str>,
+    /// The snapshot that it was restored from.
+    snapshot_id: String,
+    lacks_working_set: AtomicBool,
+    _memory: Arc<Memory>,
+}
+
+impl Core {
+    /// Restores a VM, and returns once its guest has answered. A failure leaves nothing.
+    pub async fn start_vm(
+        &self,
+        snapshot: &Arc<Snapshot>,
+        jail_name: String,
+        identity: &Identity,
+        waking: Waking,
+    ) -> Result<Live, Error> {
+        let host = self.microvm()?;
+        let (engine, contents) = (host.engine_for(snapshot).await?, &snapshot.contents);
+        let memory = self.snapshots.memory_of(snapshot, engine);
+        let restore = Restore {
+            state: contents.state.file().clone(),
+            memory: memory.clone(),
+            disk: contents.disk.stack(),
+            working_set: contents.working_set.as_ref().map(|pages| pages.file().clone()),
+            patience: self.config.limit(5),
+        };
+        let failure = |code, reason: String| match waking {
+            Waking::Renewed => Error::new(code, format!("cannot fork {}: {reason}", snapshot.tag)),
+            Waking::Unchanged => Error::new(code, format!("cannot resume {}: {reason}", identity.id)),
+        };
+        let jail = JailSpec { name: jail_name, memory_limit_bytes: identity.memory_limit_bytes };
+        let (started, restored) = (Instant::now(), host.engine(engine).await?.restore(jail, restore));
+        let vm = tokio::time::timeout(self.config.limit(30), restored)
+            .await
+            .map_err(|_| failure(ErrorCode::Internal, "the monitor did not start in time".into()))?
+            .map_err(Error::of_vmm)
+            .map_err(|error| failure(error.code(), error.to_string()))?;
+        let restored_after = started.elapsed();
+        let guest = Guest::adopt(vm, identity, waking, &self.config).await.map_err(|error| {
+            let code = match &error {
+                CallError::Stopped(stop) if matches!(stop.cause, Cause::Lost(_) | Cause::Killed) => {
+                    ErrorCode::SandboxLost
+                }
+                CallError::Silent(_) => ErrorCode::GuestUnresponsive,
+                CallError::Host(error) => error.code(),
+                CallError::Stopped(_) | CallError::Failed(_) => ErrorCode::RenewalFailed,
+            };
+            failure(code, format!("renewing the child failed: {error}"))
+        })?;
+        let (id, renewed_after) = (&identity.id, started.elapsed());
+        tracing::debug!("{id}: restored after {restored_after:?}, renewed after {renewed_after:?}");
+        Ok(Live {
+            lacks_working_set: (guest.is_paged() && contents.working_set.is_none()).into(),
+            guest,
+            engine,
+            base: snapshot.clone().into(),
+            interruption: OnceLock::new(),
+            snapshot_id: snapshot.summary.id.clone(),
+            _memory: memory,
+        })
+    }
+}
+
+impl Live {
+    pub(super) fn capture(&self, naming: Naming, id: &str, mode: BranchMode) -> Capture {
+        let base = lock(&self.base).clone();
+        Capture {
+            naming,
+            machine: base.summary.machine.clone(),
+            base: Base::Snapshot(base),
+            source: Some((id.into(), mode)),
+            is_measured: mode != BranchMode::Full,
+            note: None,
+            is_last: false,
+        }
+    }
+
+    /// After its first call: what it has touched so far is what later children fetch first.
+    pub(super) fn record_working_set(self: &Arc<Self>, snapshots: &Snapshots) {
+        if !self.lacks_working_set.swap(false, Ordering::Relaxed) {
+            return;
+        }
+        let (live, snapshots) = (self.clone(), snapshots.clone());
+        tokio::spawn(async move {
+            let (Some(pages), id) = (live.guest.touched_pages().await, live.snapshot_id.clone()) else {
+                return;
+            };
+            drop(live);
+            if let Err(error) = snapshots.with_store(move |store| store.set_working_set(&id, &pages)).await {
+                tracing::warn!("a working set was not recorded: {error}");
+            }
+        });
+    }
+}

@@ -1,0 +1,179 @@
+//! Rolling a sandbox back, pausing it and resuming it, all under one id.
+//!
+//! Each makes the new state before it ends the old, so a failure changes nothing. A paused sandbox
+//! is a hidden snapshot with a note, which any later controller takes up.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use warmfork_snapshots::{Dependents, Naming, Snapshot};
+
+use super::{History, Live, Phase, Sandbox};
+use crate::controller::Core;
+use crate::microvm::{Capture, Identity, Waking};
+use crate::{BranchMode, Error, ErrorCode, joined, lock};
+
+const PAUSED_PREFIX: &str = ".paused-";
+
+#[derive(Serialize, Deserialize)]
+struct PausedNote {
+    identity: Identity,
+    history: History,
+}
+
+impl Sandbox {
+    /// Gives it the memory, disk and processes of the snapshot `tag`, renewed as by a fork. Calls
+    /// in flight end with [`ErrorCode::CallInterrupted`]. It also revives one that is paused,
+    /// stopped or lost.
+    pub async fn rollback(&self, tag: &str) -> Result<(), Error> {
+        let tag = tag.to_owned();
+        self.transition(async move |sandbox, core| {
+            let snapshot = core.snapshots.load(&tag).await?;
+            sandbox.replace_vm(&core, &snapshot, Waking::Renewed).await?;
+            let history = &mut lock(&sandbox.0.state).history;
+            (history.snapshot_tag, history.snapshot_id) = (tag, snapshot.summary.id.clone());
+            history.branches.clear();
+            Ok(())
+        })
+        .await
+    }
+
+    /// Stores it durably and ends its VM, which frees its memory. It outlives its controller.
+    /// Calls in flight end with [`ErrorCode::CallInterrupted`], and their code goes on at the resume.
+    pub async fn pause(&self) -> Result<(), Error> {
+        self.transition(async |sandbox, core| {
+            let (identity, state) = (sandbox.0.identity.clone(), lock(&sandbox.0.state).clone());
+            if matches!(state.phase, Phase::Paused) {
+                return Ok(());
+            }
+            let note = serde_json::json!(PausedNote { identity, history: state.history });
+            let naming = Naming::durable(sandbox.paused_tag());
+            let (live, _) = sandbox.capture_last(&core, naming, BranchMode::Diff, note).await?;
+            let was_deleted = sandbox.enter(Phase::Paused).is_none();
+            live.interrupt("paused").await;
+            if was_deleted {
+                core.snapshots.remove(sandbox.paused_tag(), Dependents::Unlink).await?;
+                return Err(Error::sandbox_not_found(sandbox.id()));
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// Lets a paused sandbox go on where it was. Only its clock is set.
+    pub async fn resume(&self) -> Result<(), Error> {
+        self.transition(async |sandbox, core| {
+            if !matches!(lock(&sandbox.0.state).phase, Phase::Paused) {
+                return sandbox.live().map(drop);
+            }
+            let loaded = core.snapshots.load_hidden(sandbox.paused_tag()).await;
+            let snapshot = loaded.map_err(|error| sandbox.unless_taken(&core, error))?;
+            sandbox.replace_vm(&core, &snapshot, Waking::Unchanged).await
+        })
+        .await
+    }
+
+    /// Stores it durably under `naming`, and deletes it.
+    pub(crate) async fn end_as_snapshot(
+        &self,
+        mut naming: Naming,
+        mode: BranchMode,
+        note: serde_json::Value,
+    ) -> Result<Snapshot, Error> {
+        self.transition(async move |sandbox, core| {
+            naming.parents = lock(&sandbox.0.state).history.ancestry();
+            let (live, snapshot) = sandbox.capture_last(&core, naming, mode, note).await?;
+            lock(&core.sandboxes).remove(sandbox.id());
+            sandbox.enter(Phase::Deleted);
+            live.interrupt("suspended").await;
+            Ok(snapshot)
+        })
+        .await
+    }
+
+    /// The paused sandboxes of a data folder.
+    pub(crate) async fn find_paused(core: &Arc<Core>) -> Result<Vec<Self>, Error> {
+        let summaries = core.snapshots.with_store(|store| {
+            let tags = store.tags()?.into_iter().filter(|tag| tag.starts_with(PAUSED_PREFIX));
+            Ok(tags.map(|tag| store.summary(&tag)).collect::<Vec<_>>())
+        });
+        let revive = |summary: Result<warmfork_snapshots::Summary, _>| {
+            let summary = summary.inspect_err(|error| tracing::warn!("a paused sandbox is lost: {error}")).ok()?;
+            let PausedNote { identity, history } = serde_json::from_value(summary.origin.note?).ok()?;
+            Some(Self::assemble(core, identity, Phase::Paused, summary.machine.engine.parse().ok()?, history))
+        };
+        Ok(summaries.await?.into_iter().filter_map(revive).collect())
+    }
+
+    pub(super) fn paused_tag(&self) -> String {
+        format!("{PAUSED_PREFIX}{}", self.id())
+    }
+
+    /// Runs `change` in its turn, in a task of its own, while new calls wait.
+    async fn transition<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send + 'static>(
+        &self,
+        change: impl FnOnce(Self, Arc<Core>) -> F + Send + 'static,
+    ) -> Result<T, Error> {
+        let (sandbox, core) = (self.clone(), self.core()?);
+        joined(tokio::spawn(async move {
+            let _held = (sandbox.0.turn.lock().await, sandbox.0.gate.write().await);
+            change(sandbox.clone(), core).await
+        }))
+        .await
+    }
+
+    /// Leaves the guest frozen, unless it fails.
+    async fn capture_last(
+        &self,
+        core: &Core,
+        naming: Naming,
+        mode: BranchMode,
+        note: serde_json::Value,
+    ) -> Result<(Arc<Live>, Snapshot), Error> {
+        let live = self.live()?;
+        let capture = Capture { note: Some(note), is_last: true, ..live.capture(naming, self.id(), mode) };
+        let captured = live.guest.capture(&core.snapshots, capture, |_| {}).await;
+        let snapshot = captured.map_err(|error| self.explain(&live, error))?;
+        Ok((live, snapshot))
+    }
+
+    async fn replace_vm(&self, core: &Core, snapshot: &Arc<Snapshot>, waking: Waking) -> Result<(), Error> {
+        let starting = core.microvm()?.starts.acquire().await;
+        // The old VM's jail still has its name.
+        let live = Arc::new(core.start_vm(snapshot, core.new_id("sb"), &self.0.identity, waking).await?);
+        drop(starting);
+        // Of two controllers that both know it as paused, the one that removes this has it.
+        if matches!(lock(&self.0.state).phase, Phase::Paused)
+            && let Err(error) = core.snapshots.remove(self.paused_tag(), Dependents::Unlink).await
+        {
+            live.guest.end().await;
+            return Err(self.unless_taken(core, error));
+        }
+        match self.enter(Phase::Live(live.clone())) {
+            Some(Phase::Live(old)) => old.interrupt("rolled back").await,
+            Some(_) => {}
+            None => {
+                live.guest.end().await;
+                return Err(Error::sandbox_not_found(self.id()));
+            }
+        }
+        lock(&self.0.state).engine = live.engine;
+        Ok(())
+    }
+
+    /// Forgets a paused sandbox that another controller has resumed or deleted.
+    fn unless_taken(&self, core: &Core, error: Error) -> Error {
+        if error.code() != ErrorCode::SnapshotNotFound {
+            return error;
+        }
+        lock(&core.sandboxes).remove(self.id());
+        Error::sandbox_not_found(self.id())
+    }
+}
+
+impl Live {
+    async fn interrupt(&self, how: &'static str) {
+        let _ = self.interruption.set(how);
+        self.guest.end().await;
+    }
+}

@@ -1,0 +1,247 @@
+//! The snapshots of a data folder.
+
+mod info;
+mod memories;
+mod reservation;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use info::{SnapshotDetail, SnapshotFile, SnapshotInfo, SnapshotStatus};
+pub(crate) use reservation::Reservation;
+use tokio::sync::RwLock;
+use warmfork_snapshots::{Dependents, Listed, Snapshot, Store};
+use warmfork_vmm::Memory;
+
+use self::memories::Memories;
+use self::reservation::Reservations;
+use crate::{Config, Engine, Error, ErrorCode, blocking, joined};
+
+/// Starts the tags that are the controller's own, which no caller can name.
+const HIDDEN: char = '.';
+
+/// Lists, describes, compacts and deletes snapshots. It needs no KVM.
+#[derive(Clone)]
+pub struct Snapshots {
+    store: Store,
+    reservations: Reservations,
+    memories: Memories,
+    /// Shared by work on the store, which runs to its end even if its caller leaves.
+    working: Arc<RwLock<()>>,
+}
+
+/// A copy to make of a snapshot, with all its layers in one.
+#[derive(Debug, Clone)]
+pub struct Compact {
+    from: String,
+    to: String,
+    compress: bool,
+}
+
+impl Compact {
+    /// Copies the snapshot `from` as `to`, which has no parent.
+    pub fn new(from: impl Into<String>, to: impl Into<String>) -> Self {
+        Self { from: from.into(), to: to.into(), compress: false }
+    }
+
+    /// Stores the memory compressed. Children then fetch their pages, and share none.
+    pub fn compress(self, compress: bool) -> Self {
+        Self { compress, ..self }
+    }
+}
+
+impl Snapshots {
+    /// Opens the data folder, and makes it if need be.
+    pub async fn open(config: &Config) -> Result<Self, Error> {
+        let data_dir = config.data_dir.clone();
+        let store = blocking(move || Store::open(&data_dir)).await.map_err(|error| {
+            let message =
+                format!("{error}. Fix: grant access, or name another folder with --data-dir");
+            Error::new(ErrorCode::Unavailable, message)
+        })?;
+        let (reservations, memories, working) = Default::default();
+        Ok(Self { store, reservations, memories, working })
+    }
+
+    /// Every snapshot by tag, the damaged ones included, and then those still being written.
+    pub async fn list(&self) -> Result<Vec<SnapshotInfo>, Error> {
+        let mut unfinished = self.reservations.list();
+        let (listed, lineage) = self.with_store(|store| Ok((store.list()?, store.lineage()?))).await?;
+        unfinished.retain(|info| listed.iter().all(|stored| stored.tag != info.tag));
+        let describe = |Listed { tag, summary, damage }| SnapshotInfo {
+            status: damage.map_or(SnapshotStatus::Ready, SnapshotStatus::Failed),
+            ..SnapshotInfo::new(&tag, summary.as_ref(), lineage.0.get(&tag), self.store.blob_directory())
+        };
+        let visible = listed.into_iter().filter(|listed| !listed.tag.starts_with(HIDDEN));
+        Ok(visible.map(describe).chain(unfinished).collect())
+    }
+
+    /// How many snapshots are stored.
+    pub async fn count(&self) -> Result<usize, Error> {
+        let tags = self.with_store(Store::tags).await?;
+        Ok(tags.iter().filter(|tag| !tag.starts_with(HIDDEN)).count())
+    }
+
+    /// Fails unless a new snapshot could take `tag` now.
+    pub async fn check_free(&self, tag: &str) -> Result<(), Error> {
+        let tag = checked_tag(tag)?;
+        if self.reservations.status(&tag) == Some(SnapshotStatus::Writing) {
+            return self.reservations.explain(&tag).map_or(Ok(()), Err);
+        }
+        self.check_not_stored(tag).await
+    }
+
+    /// Checks a snapshot, and describes it.
+    pub async fn detail(&self, tag: &str) -> Result<SnapshotDetail, Error> {
+        self.with_tag(tag, |store, tag| {
+            Ok(SnapshotDetail::new(&store.snapshot(tag)?, &store.lineage()?, store.blob_directory()))
+        })
+        .await
+    }
+
+    /// Waits until a snapshot is written, and would survive a power loss.
+    pub async fn wait_durable(&self, tag: &str) -> Result<SnapshotInfo, Error> {
+        self.reservations.await_writing(tag).await;
+        self.describe(&self.with_tag(tag, Store::make_durable).await?).await
+    }
+
+    /// Makes the copy, durably.
+    pub async fn compact(&self, Compact { from, to, compress }: Compact) -> Result<SnapshotInfo, Error> {
+        if checked_tag(&from)? == checked_tag(&to)? {
+            return Err(Error::invalid(format!("the copy of {from} needs another tag")));
+        }
+        let (reservation, snapshots) = (self.reserve(&to).await?, self.clone());
+        joined(tokio::spawn(async move {
+            let _held = reservation;
+            let copy = snapshots.with_tag(&from, move |store, from| store.compact(from, &to, compress));
+            snapshots.describe(&copy.await?).await
+        }))
+        .await
+    }
+
+    /// Deletes a tag, unless snapshots are linked to it. Its sandboxes and its branches are not
+    /// harmed: they keep the layers that they need.
+    pub async fn delete(&self, tag: &str) -> Result<(), Error> {
+        self.delete_as(tag, Dependents::Refuse).await.map(drop)
+    }
+
+    /// Deletes a tag, and all that are linked to it at any depth. Returns those tags.
+    pub async fn delete_cascade(&self, tag: &str) -> Result<Vec<String>, Error> {
+        self.delete_as(tag, Dependents::Delete).await
+    }
+
+    /// Deletes a tag, and unlinks the snapshots that are linked to it, which stay whole.
+    pub async fn delete_force(&self, tag: &str) -> Result<(), Error> {
+        self.delete_as(tag, Dependents::Unlink).await.map(drop)
+    }
+
+    /// Waits for the work that goes on in the background: hashing, syncing, compacting and
+    /// giving space back. What a process leaves undone, the next controller takes up.
+    pub async fn settle(&self) {
+        drop(self.working.write().await);
+        let store = self.store.clone();
+        blocking(move || store.settle()).await;
+    }
+
+    async fn delete_as(&self, tag: &str, dependents: Dependents) -> Result<Vec<String>, Error> {
+        let had_failed = self.reservations.forget_failure(tag);
+        match self.remove(checked_tag(tag)?, dependents).await {
+            Err(error) if error.code() == ErrorCode::SnapshotNotFound && had_failed => Ok(vec![tag.into()]),
+            deleted => deleted.map_err(|error| self.explain(tag, error)),
+        }
+    }
+
+    /// Takes hidden tags too.
+    pub(crate) async fn remove(&self, tag: String, dependents: Dependents) -> Result<Vec<String>, Error> {
+        let tags = self.with_store(move |store| store.delete(&tag, dependents)).await?;
+        self.memories.let_go(&tags);
+        Ok(tags)
+    }
+
+    pub(crate) async fn describe(&self, Snapshot { tag, summary, .. }: &Snapshot) -> Result<SnapshotInfo, Error> {
+        let node = self.with_tag(tag, Store::node).await?;
+        Ok(SnapshotInfo::new(tag, Some(summary), node.as_ref(), self.store.blob_directory()))
+    }
+
+    /// Keeps a free tag from other callers.
+    pub(crate) async fn reserve(&self, tag: &str) -> Result<Reservation, Error> {
+        let mut info = SnapshotInfo::new(&checked_tag(tag)?, None, None, self.store.blob_directory());
+        info.created_at = std::time::SystemTime::now();
+        let reservation = self.reservations.reserve(info)?;
+        self.check_not_stored(tag.into()).await.map(|()| reservation)
+    }
+
+    async fn check_not_stored(&self, tag: String) -> Result<(), Error> {
+        self.with_store(move |store| match store.node(&tag)? {
+            Some(_) => Err(warmfork_snapshots::Error::Exists(tag)),
+            None => Ok(()),
+        })
+        .await
+    }
+
+    /// Checks a snapshot, and readies it to be forked. Its files stay while it is held.
+    pub(crate) async fn load(&self, tag: &str) -> Result<Arc<Snapshot>, Error> {
+        self.with_tag(tag, load).await
+    }
+
+    pub(crate) async fn load_hidden(&self, tag: String) -> Result<Arc<Snapshot>, Error> {
+        self.with_store(move |store| load(store, &tag)).await
+    }
+
+    pub(crate) fn memory_of(&self, snapshot: &Snapshot, engine: Engine) -> Arc<Memory> {
+        self.memories.of(snapshot, engine)
+    }
+
+    /// Takes up what a killed process left, and gives back the space that nothing needs.
+    pub(crate) async fn tidy(&self) {
+        if let Err(error) = self.with_store(|store| store.collect().and(store.resume_sealing())).await {
+            tracing::warn!("the data folder was not tidied: {error}");
+        }
+    }
+
+    /// Work on a caller's tag.
+    pub(crate) async fn with_tag<T: Send + 'static>(
+        &self,
+        tag: &str,
+        work: impl FnOnce(&Store, &str) -> Result<T, warmfork_snapshots::Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let checked = checked_tag(tag)?;
+        self.with_store(move |store| work(store, &checked)).await.map_err(|error| self.explain(tag, error))
+    }
+
+    pub(crate) async fn with_store<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Store) -> Result<T, warmfork_snapshots::Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (store, working) = (self.store.clone(), self.working.clone().read_owned().await);
+        blocking(move || (work(&store), working)).await.0.map_err(Error::of_store)
+    }
+
+    fn explain(&self, tag: &str, error: Error) -> Error {
+        let is_missing = error.code() == ErrorCode::SnapshotNotFound;
+        self.reservations.explain(tag).filter(|_| is_missing).unwrap_or(error)
+    }
+}
+
+impl fmt::Debug for Snapshots {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_tuple("Snapshots").field(&self.store.blob_directory()).finish()
+    }
+}
+
+fn load(store: &Store, tag: &str) -> Result<Arc<Snapshot>, warmfork_snapshots::Error> {
+    store.snapshot(tag).inspect(|snapshot| store.prefetch(snapshot)).map(Arc::new)
+}
+
+fn checked_tag(tag: &str) -> Result<String, Error> {
+    checked_name("tag", tag)
+}
+
+pub(crate) fn checked_name(what: &str, name: &str) -> Result<String, Error> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-';
+    if (1..=64).contains(&name.len()) && name.bytes().all(is_allowed) {
+        return Ok(name.into());
+    }
+    let shown: String = name.chars().take(80).collect();
+    Err(Error::invalid(format!("{shown:?} is not a {what}: use 1 to 64 letters, digits, '_' or '-'")))
+}

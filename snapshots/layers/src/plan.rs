@@ -1,0 +1,63 @@
+//! What to copy into a new layer, so that a map is cheaper to open. The bytes never change.
+
+use crate::{BLOCK_BYTES, MAX_LAYERS, Map, Piece, Runs};
+
+/// Opening a layer and handing it over costs about as much as mapping this many pieces.
+const PIECES_PER_LAYER: usize = 4;
+/// A map that costs less than this adds little to a fork.
+const CHEAP: usize = 512;
+/// Beyond this, copying a piece costs more than mapping it ever will.
+const LARGE_BYTES: u64 = 1 << 20;
+
+impl Map {
+    /// A copy of at most `budget` bytes that halves the cost of a costly map, if there is one.
+    pub fn worth_copying(&self, budget: u64) -> Option<Runs> {
+        let cost = self.cost();
+        if cost < CHEAP {
+            return None;
+        }
+        let shown = self.shown_bytes();
+        let plans = sizes().take_while(|&small| small <= LARGE_BYTES).map(|small| {
+            let of_small_layers = self.shown_of(|layer| shown[layer] <= 4 * small);
+            self.fragments(small).union(&of_small_layers)
+        });
+        let runs = plans.take_while(|runs| runs.bytes() <= budget).last()?;
+        (2 * self.with_layer(&runs).0.cost() <= cost).then_some(runs)
+    }
+
+    /// What must be copied, whatever it costs, if the map has no room for another layer or has
+    /// more than `max_pieces`. That leaves it at half of either limit.
+    pub fn must_copy(&self, max_pieces: usize) -> Option<Runs> {
+        let mut runs = Runs::default();
+        if self.kinds().len() >= MAX_LAYERS {
+            let shown = self.shown_bytes();
+            let mut smallest: Vec<_> = (1..shown.len()).collect();
+            smallest.sort_by_key(|&layer| shown[layer]);
+            runs = self.shown_of(|layer| smallest[..MAX_LAYERS / 2].contains(&layer));
+        }
+        if self.upper_pieces().len() > max_pieces {
+            let fits = |runs: &Runs| self.with_layer(runs).0.upper_pieces().len() <= max_pieces / 2;
+            runs = sizes().map(|small| self.fragments(small).union(&runs)).find(fits)?;
+        }
+        (!runs.is_empty()).then_some(runs)
+    }
+
+    fn cost(&self) -> usize {
+        self.strokes().len() + PIECES_PER_LAYER * self.kinds().len()
+    }
+
+    /// Stretches of pieces that are each at most `small`, and would become one.
+    fn fragments(&self, small: u64) -> Runs {
+        let pieces: Vec<_> = self.pieces(0..self.size()).collect();
+        let is_small = |piece: &Piece| piece.range.end - piece.range.start <= small;
+        let stretch = |group: &[Piece]| {
+            let mut upper = group.iter().filter(|piece| piece.layer != 0);
+            Some(upper.next()?.range.start..upper.next_back()?.range.end)
+        };
+        pieces.chunk_by(|left, right| is_small(left) && is_small(right)).filter_map(stretch).collect()
+    }
+}
+
+fn sizes() -> impl Iterator<Item = u64> {
+    (0..32).map(|doublings| BLOCK_BYTES << doublings)
+}

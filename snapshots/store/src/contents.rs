@@ -1,0 +1,119 @@
+//! A snapshot's files, held open.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use warmfork_layers::{Kind, Map, Runs, Stack};
+
+use crate::blob::{Blob, BlobRef, Draft};
+use crate::blobs::Blobs;
+use crate::error::{Error, failed_to};
+use crate::manifest::{Manifest, StackRef, Summary};
+
+#[derive(Debug, Clone)]
+pub struct Contents {
+    /// The engine's own record of vCPUs and devices.
+    pub state: Arc<Blob>,
+    pub memory: Layered,
+    /// Its bottom layer is the image.
+    pub disk: Layered,
+    /// The pages that a child touches first, where they have to be fetched.
+    pub working_set: Option<Arc<Blob>>,
+}
+
+/// Memory or a disk.
+#[derive(Debug, Clone)]
+pub struct Layered {
+    pub map: Arc<Map>,
+    pub map_blob: Arc<Blob>,
+    pub layers: Vec<Arc<Blob>>,
+    /// What branches have added since it was last compacted.
+    pub(crate) grown_bytes: u64,
+}
+
+impl Contents {
+    pub(crate) fn open(blobs: &Blobs, tag: &str, manifest: &Manifest) -> Result<Self, Error> {
+        let damaged = |reason| Error::Damaged { tag: tag.into(), reason };
+        let mut opened = HashMap::new();
+        for (role, part) in manifest.parts() {
+            let blob = blobs.open(part)?;
+            opened.insert(&part.name, blob.map_err(|fault| damaged(format!("its {role} file {fault}")))?);
+        }
+        let blob = |part: &BlobRef| Arc::clone(&opened[&part.name]);
+        let layered = |stack: &StackRef| {
+            let map_blob = blob(&stack.map);
+            let map = Stack::read_map(&map_blob.file)
+                .map_err(|error| damaged(format!("a map of its layers is unreadable: {error}")))?;
+            if map.kinds().len() != stack.layers.len() {
+                return Err(damaged("a map does not fit its layers".into()));
+            }
+            let layers = stack.layers.iter().map(blob).collect();
+            Ok(Layered { map: map.into(), map_blob, layers, grown_bytes: stack.grown_bytes })
+        };
+        Ok(Self {
+            state: blob(&manifest.state),
+            memory: layered(&manifest.memory)?,
+            disk: layered(&manifest.disk)?,
+            working_set: manifest.working_set.as_ref().map(blob),
+        })
+    }
+
+    pub(crate) fn manifest(&self, summary: Summary) -> Manifest {
+        let stack = |layered: &Layered| StackRef {
+            map: layered.map_blob.reference.clone(),
+            layers: layered.layers.iter().map(|layer| layer.reference.clone()).collect(),
+            grown_bytes: layered.grown_bytes,
+        };
+        Manifest {
+            summary,
+            state: self.state.reference.clone(),
+            memory: stack(&self.memory),
+            disk: stack(&self.disk),
+            working_set: self.working_set.as_ref().map(|blob| blob.reference.clone()),
+        }
+    }
+
+    /// Puts every file, and its name, on the disk.
+    pub(crate) fn seal(&mut self, blobs: &Blobs) -> Result<(), Error> {
+        let stacks = [&mut self.memory, &mut self.disk];
+        let layers = stacks.into_iter().flat_map(|it| it.layers.iter_mut().chain([&mut it.map_blob]));
+        for blob in layers.chain([&mut self.state]).chain(&mut self.working_set) {
+            *blob = blobs.seal(blob)?;
+        }
+        blobs.sync_names()
+    }
+}
+
+impl Layered {
+    pub fn stack(&self) -> Stack {
+        let blobs = [&self.map_blob].into_iter().chain(&self.layers);
+        Stack::new(self.map.clone(), blobs.map(|blob| blob.file.clone()).collect())
+    }
+
+    pub(crate) fn flat(blobs: &Blobs, layer: Arc<Blob>, size: u64, kind: Kind) -> Result<Self, Error> {
+        Self::new(blobs, Map::flat(size, kind), vec![layer], 0)
+    }
+
+    /// This, under `runs` of `draft`.
+    pub(crate) fn with_layer(&self, blobs: &Blobs, draft: Draft, runs: &Runs) -> Result<Self, Error> {
+        if runs.is_empty() {
+            return Ok(self.clone());
+        }
+        let (top, (map, kept)) = (blobs.stage(draft)?, self.map.with_layer(runs));
+        let layers = kept.iter().map(|&index| self.layers.get(index).unwrap_or(&top).clone());
+        Self::new(blobs, map, layers.collect(), self.grown_bytes + runs.bytes())
+    }
+
+    /// The same bytes, with `runs` copied into one new layer.
+    pub(crate) fn with_copy_of(&self, blobs: &Blobs, runs: &Runs) -> Result<Self, Error> {
+        let draft = blobs.draft(self.map.size())?;
+        let copied = self.stack().copy_into(runs, &draft.file);
+        copied.map_err(failed_to("copy layers to", &draft.path))?;
+        Ok(Self { grown_bytes: 0, ..self.with_layer(blobs, draft, runs)? })
+    }
+
+    fn new(blobs: &Blobs, map: Map, layers: Vec<Arc<Blob>>, grown_bytes: u64) -> Result<Self, Error> {
+        let map_blob = blobs.stage(blobs.draft(0)?.holding(&map.encode())?)?;
+        Ok(Self { map: map.into(), map_blob, layers, grown_bytes })
+    }
+}

@@ -1,0 +1,156 @@
+//! A guest of Firecracker, and its captures.
+//!
+//! Firecracker writes a diff, at its own offsets, while its guest stands still, and then forgets
+//! which pages were dirty. So the file stays until it is committed, and a later diff goes into it.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+use warmfork_control::launcher::SPILL_DIR;
+use warmfork_layers::{Runs, Stack, sparse};
+
+use super::disk::Disk;
+use super::folder::Folder;
+use super::{API_SOCKET, VSOCK_SOCKET, api};
+use crate::engine::{await_acceptance, blocking};
+use crate::error::During;
+use crate::jail::Jail;
+use crate::memory::MemoryFile;
+use crate::{Changed, Error, Pager, Targets, Vm};
+
+const LISTENING_LINE: &str = "Listening on API socket";
+/// How often to try the API socket of a release that words the line above differently.
+const LISTENING_FALLBACK: Duration = Duration::from_millis(250);
+const SAVED_STATE: &str = "state";
+const SAVED_MEMORY: &str = "memory";
+
+pub(super) struct FirecrackerVm {
+    pub jail: Jail,
+    pub pager: Option<Pager>,
+    /// Held for as long as it is mapped.
+    pub memory_file: Option<Arc<MemoryFile>>,
+    folder: Folder,
+    disk: Disk,
+    /// Whether it can take diffs: their pages are known only by the holes between them.
+    takes_diffs: OnceLock<bool>,
+}
+
+impl FirecrackerVm {
+    pub fn new(jail: Jail, folder: Folder, disk: Disk) -> Self {
+        let (pager, memory_file, takes_diffs) = Default::default();
+        Self { jail, pager, memory_file, folder, disk, takes_diffs }
+    }
+
+    /// Makes the first calls.
+    pub async fn configure(&self, steps: &[(&str, Value)]) -> Result<(), Error> {
+        let mut socket = self.first_connection().await?;
+        for (path, body) in steps {
+            api::call(&mut socket, "start the guest", "PUT", path, body).await?;
+        }
+        Ok(())
+    }
+
+    async fn first_connection(&self) -> Result<UnixStream, Error> {
+        loop {
+            let listening = self.jail.log.wait_for(&[LISTENING_LINE]);
+            let announced = tokio::time::timeout(LISTENING_FALLBACK, listening).await.is_ok();
+            match self.folder.connect(API_SOCKET).await {
+                Err(_) if !announced => {}
+                result => return result.during("connecting to Firecracker"),
+            }
+        }
+    }
+
+    async fn api(&self) -> Result<UnixStream, Error> {
+        self.folder.connect(API_SOCKET).await.during("connecting to Firecracker")
+    }
+
+    fn spill(&self) -> Result<Folder, Error> {
+        self.jail.open_folder(SPILL_DIR).map(Folder::borrow).during("opening the spill folder")
+    }
+
+    async fn save_while_paused(&self) -> Result<Duration, Error> {
+        let spill = self.spill()?;
+        let kind = if *self.takes_diffs.get_or_init(|| spill.keeps_exact_holes()) { "Diff" } else { "Full" };
+        let request = json!({
+            "snapshot_type": kind,
+            "snapshot_path": format!("{SPILL_DIR}/{SAVED_STATE}"),
+            "mem_file_path": format!("{SPILL_DIR}/{SAVED_MEMORY}"),
+        });
+        let (mut socket, disk_file) = (self.api().await?, self.disk.prepare()?);
+        self.jail.make_room_for_capture(true);
+        let (paused, resumed) = (json!({"state": "Paused"}), json!({"state": "Resumed"}));
+
+        let stopped = Instant::now();
+        api::call(&mut socket, "pause the guest", "PATCH", "/vm", &paused).await?;
+        let saved = api::call(&mut socket, "save the guest", "PUT", "/snapshot/create", &request).await;
+        let held = if saved.is_ok() { self.disk.hold(disk_file).await } else { Ok(()) };
+        let resume = api::call(&mut socket, "resume the guest", "PATCH", "/vm", &resumed).await;
+        let paused_for = stopped.elapsed();
+
+        // A guest that cannot be resumed must not pass for one that has hung itself.
+        resume.inspect_err(|error| self.jail.kill_as_lost(&error.to_string()))?;
+        saved.and(held).map(|()| paused_for)
+    }
+
+    async fn export_memory(&self, targets: Targets) -> Result<Runs, Error> {
+        let (spill, is_diff) = (self.spill()?, self.takes_diffs.get() == Some(&true));
+        let export = move || {
+            targets.copy_state(&spill.read_file(SAVED_STATE)?)?;
+            let (memory, size) = (spill.read_file(SAVED_MEMORY)?, sparse::length(&targets.memory)?);
+            let written: Runs = sparse::extents(&memory)?.within(0..size).collect();
+            sparse::copy_runs(&memory, 0, &targets.memory, &written)?;
+            Ok(if is_diff { written } else { (0..size).into() })
+        };
+        blocking(export).await.during("saving the memory")
+    }
+}
+
+#[async_trait]
+impl Vm for FirecrackerVm {
+    fn jail(&self) -> &Jail {
+        &self.jail
+    }
+
+    fn pager(&self) -> Option<&Pager> {
+        self.pager.as_ref()
+    }
+
+    async fn connect(&self, port: u32) -> Result<UnixStream, Error> {
+        let connect = async {
+            let mut stream = self.folder.connect(VSOCK_SOCKET).await?;
+            stream.write_all(format!("CONNECT {port}\n").as_bytes()).await?;
+            await_acceptance(stream).await
+        };
+        connect.await.during("connect to the guest")
+    }
+
+    async fn check_monitor(&self) -> Result<(), Error> {
+        api::call(&mut self.api().await?, "answer", "GET", "/", &Value::Null).await
+    }
+
+    async fn precopy(&self, _: &Targets) -> Result<Option<Runs>, Error> {
+        Ok(None)
+    }
+
+    async fn save(&self) -> Result<Duration, Error> {
+        self.jail.unless_stopped(self.save_while_paused()).await
+    }
+
+    async fn export(&self, targets: &Targets) -> Result<Changed, Error> {
+        let memory = self.jail.unless_stopped(self.export_memory(targets.clone())).await?;
+        Ok(Changed { memory, disk: self.disk.export(&targets.disk).await? })
+    }
+
+    async fn commit(&self, disk: Stack) -> Result<(), Error> {
+        self.disk.commit(disk).await?;
+        let spill = self.spill()?;
+        blocking(move || spill.remove_file(SAVED_MEMORY)).await.during("removing a diff")?;
+        self.jail.make_room_for_capture(false);
+        Ok(())
+    }
+}

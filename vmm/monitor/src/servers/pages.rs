@@ -1,0 +1,101 @@
+//! Supplies one guest's pages through userfaultfd, for memory that cannot be mapped.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use anyhow::{Context, Result};
+use linux_raw_sys::general::{UFFD_EVENT_PAGEFAULT, uffd_msg, uffdio_copy};
+use linux_raw_sys::ioctl::UFFDIO_COPY;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, retry_on_intr};
+use warmfork_control::Channel;
+use warmfork_control::servers::{MAX_WORKING_SET_PAGES, PageCommand, Region};
+use warmfork_layers::{BLOCK_BYTES, Reader, Runs, Stack, sparse};
+
+/// Where a fault's address is in a `uffd_msg`.
+const ADDRESS_AT: usize = 16;
+
+/// `files` are its control channel, the userfaultfd, a stack, and perhaps a working set.
+pub fn run(files: Vec<OwnedFd>, regions: &[Region]) -> ! {
+    super::become_server(c"warmfork-pages", files, |files| {
+        super::install_filter(&[UFFDIO_COPY])?;
+        let mut files = files.into_iter();
+        let mut next = || files.next().context("a descriptor is missing");
+        let (control, faults) = (Channel::from(next()?), next()?);
+        let memory = Stack::receive(&mut files)?.into_reader();
+        let mut server = Server { faults, memory, regions, touched: Vec::new() };
+        if let Some(file) = files.next() {
+            let working_set = Runs::decode(&sparse::read_whole(&file.into(), 1 << 20)?)?;
+            let mut pages = working_set.chunks(BLOCK_BYTES).take(MAX_WORKING_SET_PAGES);
+            pages.try_for_each(|page| server.supply(page.start))?;
+        }
+        server.serve(&control)
+    })
+}
+
+struct Server<'a> {
+    faults: OwnedFd,
+    memory: Reader,
+    regions: &'a [Region],
+    touched: Vec<u32>,
+}
+
+impl Server<'_> {
+    fn serve(&mut self, control: &Channel) -> Result<()> {
+        loop {
+            let mut polled = [PollFd::new(control, PollFlags::IN), PollFd::new(&self.faults, PollFlags::IN)];
+            retry_on_intr(|| poll(&mut polled, None))?;
+            if !polled[0].revents().is_empty() {
+                let pages: &[u32] = match control.receive()? {
+                    None => return Ok(()),
+                    Some((PageCommand::Ping, _)) => &[],
+                    Some((PageCommand::Touched, _)) => &self.touched,
+                };
+                control.send(&Ok::<_, String>(pages), &[])?;
+            }
+            let mut message = [0; size_of::<uffd_msg>()];
+            match rustix::io::read(&self.faults, &mut message) {
+                Ok(_) if u32::from(message[0]) == UFFD_EVENT_PAGEFAULT => {
+                    let address = message[ADDRESS_AT..].first_chunk().expect("a whole message");
+                    self.answer(u64::from_ne_bytes(*address) & !(BLOCK_BYTES - 1))?;
+                }
+                // No guest has a balloon, so no page is ever taken away.
+                Ok(_) | Err(Errno::AGAIN) => {}
+                Err(error) => return Err(error).context("reading a page fault"),
+            }
+        }
+    }
+
+    fn answer(&mut self, address: u64) -> Result<()> {
+        let offset = self.regions.iter().find_map(|region| {
+            let within = address.checked_sub(region.address).filter(|within| *within < region.size);
+            region.offset.checked_add(within?)
+        });
+        let offset = offset.context("a fault outside the guest's memory")?;
+        if self.touched.len() < MAX_WORKING_SET_PAGES {
+            self.touched.push((offset / BLOCK_BYTES) as u32);
+        }
+        self.supply(offset)
+    }
+
+    fn supply(&mut self, offset: u64) -> Result<()> {
+        let address = self.regions.iter().find_map(|region| {
+            let within = offset.checked_sub(region.offset).filter(|within| *within < region.size);
+            region.address.checked_add(within?)
+        });
+        let dst = address.context("a page outside the guest's memory")?;
+        let mut page = [0; BLOCK_BYTES as usize];
+        self.memory.read_at(&mut page, offset).context("reading a page")?;
+        let mut copy = uffdio_copy { dst, src: page.as_ptr() as u64, len: BLOCK_BYTES, mode: 0, copy: 0 };
+        // SAFETY: this request reads `page` and writes `copy`; `dst` is in another process.
+        while unsafe { libc::ioctl(self.faults.as_raw_fd(), UFFDIO_COPY.into(), &mut copy) } != 0 {
+            match Errno::from_io_error(&io::Error::last_os_error()) {
+                // The page is there already, or its monitor has gone.
+                Some(Errno::EXIST | Errno::SRCH | Errno::NOENT) => break,
+                Some(Errno::AGAIN) => {}
+                _ => return Err(io::Error::last_os_error()).context("supplying a page"),
+            }
+        }
+        Ok(())
+    }
+}
