@@ -72,7 +72,7 @@ impl<'a> Client<'a> {
         self.call("DELETE", &format!("/v1/sandboxes/{id}"), None).map(drop)
     }
 
-    /// Makes a diff branch, and gives its `pause_ms`.
+    /// Makes a diff branch, and gives its pause in milliseconds.
     pub fn branch(&mut self, id: &str, tag: &str) -> Result<f64> {
         let path = format!("/v1/sandboxes/{id}/branch");
         let request = json!({"tag": tag, "mode": "diff"}).to_string();
@@ -84,14 +84,19 @@ impl<'a> Client<'a> {
             return Err(Unsupported.into());
         }
         ensure!(reply.status == 201, "POST {path} gave {}: {body}", reply.status);
-        let pause = serde_json::from_str::<Value>(&body)?["pause_ms"].as_f64();
+        let reply: Value = serde_json::from_str(&body)?;
+        let pause =
+            reply["pause_us"].as_f64().map(|micros| micros / 1000.0).or(reply["pause_ms"].as_f64());
         pause.with_context(|| format!("no pause_ms in {body}"))
     }
 
-    /// warmfork only.
-    pub fn image_path(&mut self, tag: &str) -> Result<String> {
+    /// warmfork only: the paths of a snapshot's files that have one of these roles, once it is durable.
+    pub fn files(&mut self, tag: &str, roles: &[&str]) -> Result<Vec<String>> {
+        self.call("POST", &format!("/v1/snapshots/{tag}/sync"), None)?;
         let info = self.call("GET", &format!("/v1/snapshots/{tag}/info"), None)?;
-        Ok(info["files"]["image"].as_str().context("the snapshot has no image")?.into())
+        let files = info["files"].as_array().into_iter().flatten();
+        let chosen = files.filter(|file| roles.iter().any(|role| file["role"] == *role));
+        chosen.map(|file| Ok(file["path"].as_str().context("a file has no path")?.into())).collect()
     }
 
     pub fn delete_snapshot(&mut self, tag: &str) -> Result<()> {

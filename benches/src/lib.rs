@@ -14,6 +14,8 @@
 //! | `memory` | the host's growth per child, from before `fan25` until it has settled after it |
 //! | `pause` | the `pause_ms` of a diff branch, 64 MiB dirty, checked against a guest's heartbeat |
 //! | `branch` | the request for such a branch, to the answer of the new snapshot's first child |
+//! | `dirty` | warmfork only: `pause` with 16 MiB dirty, with 256 MiB, and with 64 MiB that the guest rewrites without end |
+//! | `tree` | warmfork only: `first` for the root and the leaf of a chain 100 deep, and the store's growth over the bytes that differ from link to link |
 //!
 //! - In one run the first four are each the median of seven children. One child before them is
 //!   not counted: it pays for what a server does only once. With several runs the targets take
@@ -33,11 +35,13 @@
 //! The host's counters mean something only for a peer on this host.
 
 mod api;
+mod branches;
 mod host;
 mod http;
 mod measures;
 mod report;
 mod target;
+mod tree;
 
 use std::path::{Path, PathBuf};
 

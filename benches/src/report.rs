@@ -19,6 +19,14 @@ pub enum Figure {
     Pause,
     Heartbeat,
     Branch,
+    Pause16,
+    Pause256,
+    PauseBusy,
+    Root,
+    Leaf,
+    LeafCold,
+    Changed,
+    Stored,
     Exits,
     Faults,
 }
@@ -34,6 +42,10 @@ impl Figure {
             Self::Memory => Measure::Memory,
             Self::Pause | Self::Heartbeat => Measure::Pause,
             Self::Branch => Measure::Branch,
+            Self::Pause16 | Self::Pause256 | Self::PauseBusy => Measure::Dirty,
+            Self::Root | Self::Leaf | Self::LeafCold | Self::Changed | Self::Stored => {
+                Measure::Tree
+            }
         }
     }
 
@@ -43,7 +55,7 @@ impl Figure {
 
     fn unit(self) -> &'static str {
         match self {
-            Self::Memory => "MiB",
+            Self::Memory | Self::Changed | Self::Stored => "MiB",
             Self::Exits | Self::Faults => "per fork",
             _ => "ms",
         }
@@ -92,7 +104,7 @@ impl Report {
             let mut row = vec![format!("{}, {}", figure.name(), figure.unit())];
             for &target in &self.targets {
                 row.push(by_target.get(target).map_or("-".into(), |values| summary(values)));
-                let ratio = self.ratio(figure, target).map_or("-".into(), |it| format!("{it:.2}"));
+                let ratio = self.ratio(figure, target).map_or("-".into(), |it| format!("{it:.3}"));
                 row.extend(has_ratio(target).then_some(ratio));
             }
             rows.push(row);
@@ -178,7 +190,7 @@ mod tests {
             [
                 "| measure   |             peer |             builtin | ratio |",
                 "| --------- | ---------------- | ------------------- | ----- |",
-                "| first, ms | 200 (100 to 300) | 50.0 (40.0 to 60.0) |  0.25 |",
+                "| first, ms | 200 (100 to 300) | 50.0 (40.0 to 60.0) | 0.250 |",
                 "| pause, ms |             2.50 |                   - |     - |",
             ]
         );

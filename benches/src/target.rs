@@ -101,7 +101,7 @@ impl Target {
     pub fn enlarged(&self, binary: &Path, engine: Engine, memory_mib: u32) -> Result<Self> {
         let folder = self.daemon.as_ref().context("it is not warmfork")?.folder.path();
         let image = folder.join("large.ext4");
-        let original = Client::connect(self)?.image_path(&self.tag)?;
+        let original = Client::connect(self)?.files(&self.tag, &["image"])?.concat();
         let mut copy = Command::new("cp");
         run_to_end(copy.args(["--sparse=always", "--no-preserve=mode", &original]).arg(&image))?;
         let file = fs::File::options().write(true).open(&image)?;

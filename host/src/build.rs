@@ -160,8 +160,7 @@ impl Controller {
     ) -> Result<String, Error> {
         let (tag, engine) = self.0.default_tag().await?;
         let snapshots = self.snapshots();
-        let runs_here =
-            async { self.0.microvm()?.engine_for(&*snapshots.load(&tag).await?).await };
+        let runs_here = async { self.0.microvm()?.engine_for(&*snapshots.load(&tag).await?).await };
         match runs_here.await {
             Ok(_) => return Ok(tag),
             Err(error)
@@ -223,10 +222,14 @@ impl Core {
             note: None,
             is_last: true,
         };
-        let snapshot = self.warm_and_capture(vm, id, &build, capture).await.map_err(|error| match error {
-            CallError::Host(error) => error,
-            _ => Error::new(ErrorCode::BuildFailed, format!("cannot build {}: {error}", build.tag)),
-        })?;
+        let snapshot =
+            self.warm_and_capture(vm, id, &build, capture).await.map_err(|error| match error {
+                CallError::Host(error) => error,
+                _ => Error::new(
+                    ErrorCode::BuildFailed,
+                    format!("cannot build {}: {error}", build.tag),
+                ),
+            })?;
         self.snapshots.describe(&snapshot).await
     }
 
@@ -269,7 +272,9 @@ impl Core {
             }
             (build.progress)("taking the snapshot");
             guest.command(Request::Settle, self.config.limit(60)).await?;
-            guest.capture(&self.snapshots, capture, |_| (build.progress)("storing the snapshot")).await
+            guest
+                .capture(&self.snapshots, capture, |_| (build.progress)("storing the snapshot"))
+                .await
         };
         let captured = work.await;
         guest.end().await;

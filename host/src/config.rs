@@ -1,8 +1,8 @@
 //! A controller's settings.
 
+use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::env;
 
 use warmfork_rootfs::Cache;
 

@@ -83,13 +83,16 @@ async fn check_data_dir(config: &Config) -> Check {
                 format!("cannot write to {path}: {error}. Fix: grant access, or use --data-dir");
             Check::failed("data_dir", CheckStatus::Error, &message)
         }
-        (Ok(snapshots), Ok(_)) => match snapshots.iter().find(|it| it.status != SnapshotStatus::Ready) {
-            Some(SnapshotInfo { tag, status: SnapshotStatus::Failed(damage), .. }) => {
-                let message = format!("{damage}. Fix: `warmfork rmi {tag}`, and build it again");
-                Check::failed("data_dir", CheckStatus::Warn, &message)
+        (Ok(snapshots), Ok(_)) => {
+            match snapshots.iter().find(|it| it.status != SnapshotStatus::Ready) {
+                Some(SnapshotInfo { tag, status: SnapshotStatus::Failed(damage), .. }) => {
+                    let message =
+                        format!("{damage}. Fix: `warmfork rmi {tag}`, and build it again");
+                    Check::failed("data_dir", CheckStatus::Warn, &message)
+                }
+                _ => Check::ok("data_dir", format!("{path}, snapshots: {}", snapshots.len())),
             }
-            _ => Check::ok("data_dir", format!("{path}, snapshots: {}", snapshots.len())),
-        },
+        }
     }
 }
 

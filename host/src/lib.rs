@@ -47,9 +47,13 @@ pub use rung::{
     Capabilities, Env, ForkableSandbox, MicroVm, ParentHandle, ParentRegistry, RunError,
     SnippetResult, WarmSpec,
 };
-pub use sandbox::{Branch, BranchMode, GuestStatus, PendingBranch, Sandbox, SandboxInfo, SandboxState};
+pub use sandbox::{
+    Branch, BranchMode, GuestStatus, PendingBranch, Sandbox, SandboxInfo, SandboxState,
+};
 pub use setup::FirecrackerRelease;
-pub use snapshots::{Compact, SnapshotDetail, SnapshotFile, SnapshotInfo, SnapshotStatus, Snapshots};
+pub use snapshots::{
+    Compact, SnapshotDetail, SnapshotFile, SnapshotInfo, SnapshotStatus, Snapshots,
+};
 pub use workspaces::{Workspace, WorkspaceStatus};
 
 /// Runs blocking work off the async threads.

@@ -83,7 +83,10 @@ impl Controller {
     pub async fn create_workspace(&self, name: &str, fork: Fork) -> Result<Workspace, Error> {
         self.change_workspace(name, async |controller, name| {
             if controller.read_record(&name).await.is_ok() {
-                return Err(Error::new(ErrorCode::WorkspaceExists, format!("workspace {name} already exists")));
+                return Err(Error::new(
+                    ErrorCode::WorkspaceExists,
+                    format!("workspace {name} already exists"),
+                ));
             }
             let record = Record {
                 id: String::new(),
@@ -99,7 +102,11 @@ impl Controller {
     }
 
     /// Stores its sandbox durably as its state tag, in place of the last, and deletes the sandbox.
-    pub async fn suspend_workspace(&self, name: &str, mode: BranchMode) -> Result<Workspace, Error> {
+    pub async fn suspend_workspace(
+        &self,
+        name: &str,
+        mode: BranchMode,
+    ) -> Result<Workspace, Error> {
         self.change_workspace(name, async move |controller, name| {
             let mut record = controller.read_record(&name).await?;
             let WorkspaceStatus::Running(id) = controller.status_of(&record) else {
@@ -109,7 +116,10 @@ impl Controller {
             if replaces.is_none() {
                 controller.snapshots().check_free(&state_tag(&name)).await?;
             }
-            let (naming, sandbox) = (Naming { replaces, ..Naming::durable(state_tag(&name)) }, controller.sandbox(&id)?);
+            let (naming, sandbox) = (
+                Naming { replaces, ..Naming::durable(state_tag(&name)) },
+                controller.sandbox(&id)?,
+            );
             sandbox.resume().await?;
             sandbox.end_as_snapshot(naming, mode, record.mark()).await?;
             record.sandbox_id = None;
@@ -122,19 +132,24 @@ impl Controller {
     pub async fn resume_workspace(&self, name: &str) -> Result<Workspace, Error> {
         self.change_workspace(name, async |controller, name| {
             let record = controller.read_record(&name).await?;
-            let tag = match (controller.status_of(&record), controller.state_id(&name, &record).await?) {
-                (WorkspaceStatus::Running(_), _) => {
-                    return Err(Error::invalid(format!("workspace {name} is already running")));
-                }
-                (WorkspaceStatus::Suspended, None) => {
-                    let message = format!("snapshot {}, the state of workspace {name}, was deleted", state_tag(&name));
-                    return Err(Error::new(ErrorCode::SnapshotNotFound, message));
-                }
-                (_, Some(_)) => state_tag(&name),
-                (_, None) => record.source_snapshot_tag.clone(),
-            };
+            let tag =
+                match (controller.status_of(&record), controller.state_id(&name, &record).await?) {
+                    (WorkspaceStatus::Running(_), _) => {
+                        return Err(Error::invalid(format!("workspace {name} is already running")));
+                    }
+                    (WorkspaceStatus::Suspended, None) => {
+                        let message = format!(
+                            "snapshot {}, the state of workspace {name}, was deleted",
+                            state_tag(&name)
+                        );
+                        return Err(Error::new(ErrorCode::SnapshotNotFound, message));
+                    }
+                    (_, Some(_)) => state_tag(&name),
+                    (_, None) => record.source_snapshot_tag.clone(),
+                };
             controller.delete_sandbox_of(&record).await;
-            let fork = record.memory_limit_mib.into_iter().fold(Fork::new(tag), Fork::memory_limit_mib);
+            let fork =
+                record.memory_limit_mib.into_iter().fold(Fork::new(tag), Fork::memory_limit_mib);
             controller.start_workspace(&name, record, fork).await
         })
         .await
@@ -143,7 +158,8 @@ impl Controller {
     /// Deletes it, with its sandbox and its state tag, but never the snapshot that it began as.
     pub async fn delete_workspace(&self, name: &str) -> Result<(), Error> {
         self.change_workspace(name, async |controller, name| {
-            let (record, snapshots) = (controller.read_record(&name).await?, controller.snapshots());
+            let (record, snapshots) =
+                (controller.read_record(&name).await?, controller.snapshots());
             controller.delete_sandbox_of(&record).await;
             if controller.state_id(&name, &record).await?.is_some() {
                 snapshots.remove(state_tag(&name), Dependents::Unlink).await?;
@@ -154,7 +170,10 @@ impl Controller {
     }
 
     /// Runs `change` in a task of its own, so that a caller who leaves does not cut it short.
-    async fn change_workspace<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send + 'static>(
+    async fn change_workspace<
+        T: Send + 'static,
+        F: Future<Output = Result<T, Error>> + Send + 'static,
+    >(
         &self,
         name: &str,
         change: impl FnOnce(Self, String) -> F,
@@ -163,11 +182,17 @@ impl Controller {
             let message = format!("workspace {name} is being changed by another request");
             return Err(Error::new(ErrorCode::WorkspaceBusy, message));
         }
-        let (claim, changed) = (Claim(self.clone(), name.into()), change(self.clone(), name.into()));
+        let (claim, changed) =
+            (Claim(self.clone(), name.into()), change(self.clone(), name.into()));
         joined(tokio::spawn(async move { (changed.await, claim).0 })).await
     }
 
-    async fn start_workspace(&self, name: &str, mut record: Record, fork: Fork) -> Result<Workspace, Error> {
+    async fn start_workspace(
+        &self,
+        name: &str,
+        mut record: Record,
+        fork: Fork,
+    ) -> Result<Workspace, Error> {
         let sandbox = self.fork(fork.count(1)).await?.remove(0);
         if record.id.is_empty() {
             record.id = format!("ws-{:.16}", sandbox.id());
@@ -189,7 +214,9 @@ impl Controller {
     fn status_of(&self, record: &Record) -> WorkspaceStatus {
         let Some(id) = &record.sandbox_id else { return WorkspaceStatus::Suspended };
         match self.sandbox(id).map(|sandbox| sandbox.info().state) {
-            Ok(SandboxState::Running | SandboxState::Paused) => WorkspaceStatus::Running(id.clone()),
+            Ok(SandboxState::Running | SandboxState::Paused) => {
+                WorkspaceStatus::Running(id.clone())
+            }
             _ => WorkspaceStatus::Stale,
         }
     }
@@ -219,14 +246,19 @@ impl Controller {
         let key = name.to_owned();
         match self.0.snapshots.with_store(move |store| store.record(RECORD_KIND, &key)).await? {
             Some(body) => Record::decode(name, &body),
-            None => Err(Error::new(ErrorCode::WorkspaceNotFound, format!("workspace {name} not found"))),
+            None => {
+                Err(Error::new(ErrorCode::WorkspaceNotFound, format!("workspace {name} not found")))
+            }
         }
     }
 
     async fn write_record(&self, name: &str, mut record: Record) -> Result<Workspace, Error> {
         record.last_active_unix = now();
         let (key, body) = (name.to_owned(), serde_json::json!(record).to_string());
-        self.0.snapshots.with_store(move |store| store.set_record(RECORD_KIND, &key, Some(&body))).await?;
+        self.0
+            .snapshots
+            .with_store(move |store| store.set_record(RECORD_KIND, &key, Some(&body)))
+            .await?;
         self.describe_workspace(name, &record).await
     }
 }
@@ -234,7 +266,10 @@ impl Controller {
 impl Record {
     fn decode(name: &str, body: &str) -> Result<Self, Error> {
         serde_json::from_str(body).map_err(|error| {
-            Error::new(ErrorCode::Internal, format!("the record of workspace {name} is unreadable: {error}"))
+            Error::new(
+                ErrorCode::Internal,
+                format!("the record of workspace {name} is unreadable: {error}"),
+            )
         })
     }
 

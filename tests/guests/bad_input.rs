@@ -34,14 +34,15 @@ pub fn wrong_requests_name_their_cause(world: &World) {
 
 pub fn a_damaged_snapshot_is_refused_by_name(world: &World) {
     let daemon = world.daemon();
+    world.small();
+    let before = world.footprint();
     let tag = daemon.fork(&world.small()).branch();
     let open = |role: &str| {
-        let path = world.info(&tag)["files"][role].as_str().unwrap().to_owned();
+        let path = world.files(&tag, role).pop().unwrap();
         fs::set_permissions(&path, Permissions::from_mode(0o644)).unwrap();
         (File::options().read(true).write(true).open(&path).unwrap(), path)
     };
     let ((state, _), (memory, memory_path)) = (open("state"), open("memory"));
-    let before = world.footprint();
     let refused = |cause: &str| {
         let reply = daemon.post("/v1/sandboxes", json!({"snapshot_tag": tag}));
         reply.refuses(409, "snapshot_damaged", &format!("snapshot {tag} is damaged"));
@@ -59,15 +60,16 @@ pub fn a_damaged_snapshot_is_refused_by_name(world: &World) {
     refused("does not match its checksum");
     memory.set_len(4096).unwrap();
     refused("has 4096 bytes");
+    assert_fields!(world.listed(&tag).unwrap(), {"status": "failed"});
+    assert_fields!(world.listed(&world.small()).unwrap(), {"status": "ready"});
     fs::remove_file(memory_path).unwrap();
     refused("is missing");
 
     world.warmfork(&["run", "--tag", &tag, "-c", "1"]).finish().fails(125, &[&tag, "damaged"]);
-    let listed = daemon.get("/v1/snapshots").json(200);
-    let listed = listed.as_array().unwrap().iter().find(|snapshot| snapshot["tag"] == tag).unwrap();
-    assert_fields!(listed, {"status": "failed", "bootable": false});
-    world.assert_nothing_since(&before);
-    daemon.delete(&format!("/v1/snapshots/{tag}")).json(204);
+    assert_fields!(world.listed(&tag).unwrap(), {"status": "failed", "bootable": false});
+    drop((state, memory));
+    world.delete_snapshots(&[&tag]);
+    world.await_nothing_since(&before);
 }
 
 pub fn a_failed_build_leaves_nothing(world: &World) {
@@ -89,7 +91,7 @@ pub fn a_failed_build_leaves_nothing(world: &World) {
         "build_failed",
         "mounting the root filesystem",
     );
-    world.assert_nothing_since(&before);
+    world.await_nothing_since(&before);
     world.daemon().get("/v1/snapshots/failed/info").refuses(404, "snapshot_not_found", "failed");
 }
 

@@ -4,39 +4,30 @@ use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::process::Stdio;
 
-use warmfork_tests::{Api, Daemon, size};
+use rustix::process::Signal;
+use warmfork_tests::{Finish, eventually, signal, size};
 
-use crate::world::{World, skip_unless};
+use crate::world::World;
 
-pub fn siblings_do_not_share_writes_on_ext4(world: &World) {
-    check_private_disks(world.daemon(), &world.python());
-}
-
-pub fn siblings_do_not_share_writes_on_xfs(world: &World) {
-    let xfs = std::env::var("WARMFORK_TEST_XFS_DIR");
-    skip_unless(xfs.is_ok(), "WARMFORK_TEST_XFS_DIR names no folder with reflinks");
-    let folder = tempfile::tempdir_in(xfs.unwrap()).unwrap();
-    world.copy_snapshot(&world.python(), folder.path());
-    check_private_disks(&Daemon::start(&mut Daemon::command(folder.path())), &world.python());
-}
-
-fn check_private_disks(daemon: &Api, tag: &str) {
-    let files = daemon.get(&format!("/v1/snapshots/{tag}/info")).json(200)["files"].clone();
-    let hashes = || ["image", "disk"].map(|role| hash(files[role].as_str().unwrap().as_ref()));
+pub fn siblings_do_not_share_writes(world: &World) {
+    let (daemon, tag) = (world.daemon(), &world.python());
+    let hashes = || ["image", "disk"].map(|role| hash(&world.files(tag, role)[0]));
     let before = hashes();
     let (children, count) = (daemon.fork_many(tag, size(2, 8)), size(200, 2000));
     for child in &children {
         child.python(&format!(
             "import os\nos.mkdir('/srv/data'); own = os.uname().nodename\n\
-             for n in range({count}):\n    with open(f'/srv/data/{{n}}', 'w') as file: file.write(f'{{own}} {{n}}')\n\
+             for n in range({count}):\n    file = os.open(f'/srv/data/{{n}}', os.O_WRONLY | os.O_CREAT); os.write(file, f'{{own}} {{n}}'.encode()); os.close(file)\n\
              os.sync()"
         ));
     }
     for child in &children {
         let intact = child.python(&format!(
             "open('/proc/sys/vm/drop_caches', 'wb', 0).write(b'3')\n\
-             sum(open(f'/srv/data/{{n}}').read() == f'{} {{n}}' for n in os.listdir('/srv/data'))",
+             def read(path): file = os.open(path, 0); text = os.read(file, 99); os.close(file); return text.decode()\n\
+             sum(read(f'/srv/data/{{n}}') == f'{} {{n}}' for n in os.listdir('/srv/data'))",
             child.id()
         ));
         assert_eq!(intact, count.to_string());
@@ -63,7 +54,7 @@ pub fn a_fork_copies_neither_memory_nor_disk(world: &World) {
         .iter()
         .for_each(|child| assert_eq!(child.python("numpy.zeros(2).tolist()"), "[0.0, 0.0]"));
 
-    let memory = fs::metadata(world.info(&tag)["files"]["memory"].as_str().unwrap()).unwrap();
+    let memory = fs::metadata(&world.files(&tag, "memory")[0]).unwrap();
     let maps = fs::read_to_string(format!("/proc/{}/smaps", children[0].pid())).unwrap();
     let is_guest_memory =
         |line: &&str| line.split_whitespace().nth(4) == Some(&memory.ino().to_string());
@@ -102,4 +93,26 @@ pub fn memory_and_disk_come_from_one_instant(world: &World) {
     drop(source);
     let child = world.daemon().fork(&tag);
     child.sh("sync; echo 3 > /proc/sys/vm/drop_caches; seq 50000 | cmp /srv/synced; seq 60000 | cmp /srv/unsynced");
+}
+
+pub fn a_killed_build_leaves_its_image_clean(world: &World) {
+    let image = world.files(&world.python(), "image").remove(0);
+    let (before, image_hash, tag) = (world.footprint(), hash(&image), world.tag("second"));
+    let arguments = ["build", "--tag", &tag, "--memory", "256", "--vcpus", "1"];
+    let mut first = world.warmfork(&arguments).stderr(Stdio::null()).spawn().unwrap();
+    // Its overlay is the one file with no name that it holds, and mounting the root writes to it.
+    eventually("its guest writes", || {
+        let files = fs::read_dir(format!("/proc/{}/fd", first.id())).unwrap().flatten();
+        let mut files = files.filter_map(|entry| fs::metadata(entry.path()).ok());
+        files.any(|file| file.nlink() == 0 && file.len() > 1 << 30 && file.blocks() > 0)
+    });
+    signal(first.id(), Signal::KILL);
+    first.wait().unwrap();
+    assert_eq!((world.listed(&tag), hash(&image)), (None, image_hash));
+
+    world.warmfork(&arguments).finish().ok();
+    assert_eq!(world.files(&tag, "image"), [image]);
+    world.daemon().fork(&tag).sh("mount -o remount,ro /; e2fsck -fn /dev/vda");
+    world.delete_snapshots(&[&tag]);
+    world.await_nothing_since(&before);
 }

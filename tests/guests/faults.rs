@@ -11,24 +11,11 @@ use warmfork_tests::{
 
 use crate::world::{World, needs_root, text};
 
-fn during_a_long_command(sandbox: &Sandbox, disturb: impl FnOnce()) -> warmfork_tests::Reply {
-    thread::scope(|scope| {
-        let call = scope.spawn(|| {
-            sandbox.post("exec", json!({"args": ["sh", "-c", "touch /tmp/begun; sleep 6000"]}))
-        });
-        eventually("the command runs", || {
-            sandbox.exec(&["test", "-e", "/tmp/begun"])["exit_code"] == 0
-        });
-        disturb();
-        call.join().unwrap()
-    })
-}
-
 pub fn a_killed_vm_is_lost_and_never_an_exit_code(world: &World) {
     world.python();
     let before = world.footprint();
     let sandbox = world.sandbox();
-    let reply = during_a_long_command(&sandbox, || signal(sandbox.pid(), Signal::KILL));
+    let reply = sandbox.during_a_long_command(|| signal(sandbox.pid(), Signal::KILL));
     reply.refuses(500, "sandbox_lost", "SIGKILL");
     assert_eq!(reply.json(500).get("exit_code"), None);
     sandbox.post("eval", json!({"code": "1"})).refuses(500, "sandbox_lost", sandbox.id());
@@ -38,7 +25,7 @@ pub fn a_killed_vm_is_lost_and_never_an_exit_code(world: &World) {
     world.daemon().delete(&sandbox.path()).json(204);
 
     let deleted = world.sandbox();
-    let reply = during_a_long_command(&deleted, || drop(world.daemon().delete(&deleted.path())));
+    let reply = deleted.during_a_long_command(|| drop(world.daemon().delete(&deleted.path())));
     reply.refuses(404, "sandbox_not_found", "was deleted");
 }
 

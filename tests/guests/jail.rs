@@ -9,9 +9,11 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use serde_json::{Value, json};
-use warmfork_tests::{Daemon, Finish, children_of, memory_limit, scratch, tool, warmfork};
+use warmfork_tests::{
+    Daemon, Finish, children_of, memory_limit, scratch, tool, variable, warmfork,
+};
 
-use crate::world::{World, assert_all_differ, needs_root, skip_unless, text};
+use crate::world::{World, assert_all_differ, needs_root, needs_the_lab, text};
 
 const NAMESPACES: [&str; 6] = ["cgroup", "ipc", "mnt", "net", "pid", "uts"];
 const PLAIN_UID: u32 = 54321;
@@ -37,7 +39,7 @@ fn numbers(folder: String) -> Vec<u32> {
 }
 
 #[track_caller]
-fn assert_unprivileged(pid: u32) {
+pub fn assert_unprivileged(pid: u32) {
     for thread in numbers(format!("/proc/{pid}/task")) {
         // KVM's own helper shows as a thread, and never leaves the kernel.
         if !status(thread, "Name").starts_with("kvm-") {
@@ -76,7 +78,7 @@ pub fn each_monitor_is_confined(world: &World) {
             (status(pids[0], "Uid"), String::new())
         );
         let root = tool("ls", &["-A", &format!("/proc/{pid}/root/")]);
-        let own_files = ["dev", "disk", "lib", "lib64", "memory", "run", "state", "usr"];
+        let own_files = ["dev", "disk", "lib", "lib64", "memory", "run", "spill", "state", "usr"];
         assert!(
             root.lines().all(|name| world.engine == "firecracker" && own_files.contains(&name)),
             "{root}"
@@ -97,8 +99,7 @@ fn as_plain_user(mut command: Command, home: &Path) -> Command {
 }
 
 /// The plain user's home, and a data folder in it with the small snapshot.
-fn plain_home(world: &World) -> (TempDir, PathBuf) {
-    let home = scratch();
+fn plain_home(world: &World, home: TempDir) -> (TempDir, PathBuf) {
     let data_dir = home.path().join("data");
     world.copy_snapshot(&world.small(), &data_dir);
     tool("chown", &["-R", &PLAIN_UID.to_string(), text(home.path())]);
@@ -107,16 +108,27 @@ fn plain_home(world: &World) -> (TempDir, PathBuf) {
 
 /// Forks, writes, branches and forks again as a plain user. Returns the names of `doctor`'s
 /// warnings about the jail, and whether the monitor had namespaces of its own.
-fn try_as_plain_user(world: &World) -> (Vec<String>, bool) {
-    let ((home, data_dir), tag) = (plain_home(world), world.small());
+fn try_as_plain_user(world: &World, home: TempDir) -> (Vec<String>, bool) {
+    let ((home, data_dir), tag) = (plain_home(world, home), world.small());
     let daemon = Daemon::start(&mut as_plain_user(Daemon::command(&data_dir), home.path()));
     let source = daemon.fork_with(json!({"snapshot_tag": tag, "memory_limit_mib": 200})).remove(0);
     assert!(source.info["warning"].as_str().unwrap().contains("only inside the guest"));
     assert!(status(source.pid(), "Uid").starts_with(&PLAIN_UID.to_string()));
     assert_unprivileged(source.pid());
+    source.sh("seq 200000 > /srv/long; echo first > /srv/note; sync");
+    source.branch();
     source.sh("echo kept > /srv/note; sync");
-    let child = daemon.fork(&source.branch());
-    assert_eq!(child.sh("echo 3 > /proc/sys/vm/drop_caches; cat /srv/note"), "kept");
+    let second = source.post("branch", json!({})).json(201);
+    assert!(second["disk_changed_bytes"].as_u64() < Some(256 << 10), "{second}");
+    // The lab denies this user userfaultfd, so compressed memory is unpacked.
+    let tag = second["tag"].as_str().unwrap();
+    daemon
+        .post(&format!("/v1/snapshots/{tag}/compact"), json!({"to": "packed", "compress": true}))
+        .json(200);
+    for child in [tag, "packed"].map(|tag| daemon.fork(tag)) {
+        let read = "echo 3 > /proc/sys/vm/drop_caches; tail -qn 1 /srv/note /srv/long";
+        assert_eq!(child.sh(read), "kept\n200000");
+    }
 
     let report = as_plain_user(warmfork(&data_dir, &["doctor", "--json"]), home.path()).finish();
     let report: Value = serde_json::from_str(&report.stdout).unwrap();
@@ -136,22 +148,18 @@ fn try_as_plain_user(world: &World) -> (Vec<String>, bool) {
     (weaker.map(|check| check["name"].as_str().unwrap().into()).collect(), is_apart)
 }
 
-fn needs_the_lab() {
-    skip_unless(
-        std::env::var_os("WARMFORK_IN_LAB").is_some(),
-        "it needs the lab's known settings, and changes them",
-    );
-}
-
 pub fn a_plain_user_gets_namespaces(world: &World) {
     needs_the_lab();
-    assert_eq!(try_as_plain_user(world), (vec!["own_uid".into(), "cgroup".into()], true));
+    assert_eq!(
+        try_as_plain_user(world, scratch()),
+        (vec!["own_uid".into(), "cgroup".into()], true)
+    );
 }
 
 /// As under systemd's `Delegate=yes`, where the daemon starts in the one cgroup that is its own.
 pub fn a_plain_user_with_a_delegated_cgroup_gets_limits(world: &World) {
     needs_the_lab();
-    let (home, data_dir) = plain_home(world);
+    let (home, data_dir) = plain_home(world, scratch());
     let unit = format!("/sys/fs/cgroup/unit-{}", world.engine);
     fs::create_dir(&unit).unwrap();
     tool("chown", &["-R", &PLAIN_UID.to_string(), &unit]);
@@ -178,5 +186,9 @@ pub fn a_plain_user_without_user_namespaces_is_told(world: &World) {
     let _restore = Restore(fs::read_to_string(USER_NAMESPACE_LIMIT).unwrap());
     fs::write(USER_NAMESPACE_LIMIT, "0").unwrap();
     let weaker = ["namespaces", "own_uid", "cgroup", "fuse"].map(String::from);
-    assert_eq!(try_as_plain_user(world), (weaker.into(), false));
+    // Without FUSE, Firecracker's disk is a plain file, whose changes are found in two ways.
+    let xfs = tempfile::tempdir_in(variable("WARMFORK_TEST_XFS_DIR")).unwrap();
+    for home in [scratch(), xfs].into_iter().take(1 + usize::from(world.engine == "firecracker")) {
+        assert_eq!(try_as_plain_user(world, home), (weaker.to_vec(), false));
+    }
 }

@@ -3,6 +3,7 @@
 //! A test is a function of a [`World`], named in the list below. Arguments filter by name.
 
 mod bad_input;
+mod branch;
 mod cli;
 mod clients;
 mod clock;
@@ -13,8 +14,14 @@ mod exec;
 mod faults;
 mod identity;
 mod jail;
+mod layers;
 mod library;
+mod lineage;
+mod paging;
 mod rest;
+mod storage_faults;
+mod transitions;
+mod workspaces;
 mod world;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -72,10 +79,46 @@ const TESTS: &[Test] = tests![
         a_failed_renewal_fails_the_fork_and_leaves_nothing,
     ],
     disk: [
-        siblings_do_not_share_writes_on_ext4,
-        siblings_do_not_share_writes_on_xfs,
+        siblings_do_not_share_writes,
         a_fork_copies_neither_memory_nor_disk,
         memory_and_disk_come_from_one_instant,
+        a_killed_build_leaves_its_image_clean,
+    ],
+    branch: [
+        every_mode_and_option_is_forkds,
+        the_interpreter_and_its_processes_survive,
+        a_guest_that_never_settles_is_one_instant,
+        a_stream_survives_many_branches,
+        branches_of_a_busy_sandbox_take_turns,
+        the_tree_search_example_solves_its_task,
+    ],
+    layers: [
+        a_branch_stores_only_what_changed,
+        children_of_layers_share_clean_pages,
+        memory_above_the_hole_survives_a_diff,
+        random_steps_agree_with_a_model,
+    ],
+    lineage: [
+        links_guard_a_parent_and_nothing_breaks_a_child,
+        commands_branch_and_show_the_tree,
+        space_returns_and_the_leaf_still_forks,
+    ],
+    transitions: [
+        a_rollback_keeps_the_id,
+        a_pause_frees_the_vm_and_a_resume_goes_on,
+        files_survive_rounds_of_pauses_and_a_restart,
+        a_sandbox_is_deleted_in_any_state,
+    ],
+    workspaces: [every_route_is_forkds, a_restart_keeps_their_state],
+    paging: [
+        compressed_memory_is_fetched_working_set_first,
+        a_dead_handler_fails_its_child,
+        a_dead_memory_server_fails_only_its_children,
+    ],
+    storage_faults: [
+        a_full_disk_fails_only_the_branch,
+        a_daemon_killed_in_a_branch_leaves_whole_tags,
+        a_mismatch_is_named_before_launch,
     ],
     exec: [
         statuses_and_output_are_forkds,
@@ -116,6 +159,15 @@ const TESTS: &[Test] = tests![
     ],
 ];
 
+/// These run again with the data folder on a filesystem that has reflinks.
+const ON_XFS: &[Test] = tests![
+    disk: [siblings_do_not_share_writes, memory_and_disk_come_from_one_instant],
+    layers: [a_branch_stores_only_what_changed],
+    lineage: [space_returns_and_the_leaf_still_forks],
+    transitions: [files_survive_rounds_of_pauses_and_a_restart],
+    storage_faults: [a_full_disk_fails_only_the_branch],
+];
+
 #[derive(Default, Clone, Copy)]
 struct Counts {
     passed: usize,
@@ -138,12 +190,16 @@ fn main() -> ExitCode {
 
     let worlds = World::for_engines(ENGINES);
     let mut counts = [Counts::default(); ENGINES.len()];
-    for (name, test) in TESTS {
+    let tests =
+        TESTS.iter().map(|test| (test, false)).chain(ON_XFS.iter().map(|test| (test, true)));
+    for ((name, test), is_on_xfs) in tests {
         for (world, counts) in worlds.iter().zip(&mut counts) {
-            let name = format!("{name} [{}]", world.engine);
+            let name =
+                format!("{name}{} [{}]", if is_on_xfs { " on xfs" } else { "" }, world.engine);
             if filters.is_empty() || filters.iter().any(|filter| name.contains(filter)) {
                 let started = Instant::now();
-                let verdict = run(*test, world, required.contains(&world.engine), counts);
+                let test = || test(if is_on_xfs { world.on_xfs() } else { world });
+                let verdict = run(test, world, required.contains(&world.engine), counts);
                 println!("test {name} ... {verdict} ({} s)", started.elapsed().as_secs());
             }
         }
@@ -165,15 +221,13 @@ fn main() -> ExitCode {
     ExitCode::from(u8::from(total.failed > 0))
 }
 
-fn run(test: fn(&World), world: &World, is_required: bool, counts: &mut Counts) -> String {
+fn run(test: impl FnOnce(), world: &World, is_required: bool, counts: &mut Counts) -> String {
     let (count, verdict) = match world.absence() {
         Some(reason) if is_required => {
             (&mut counts.failed, format!("FAILED: it is required, and {reason}"))
         }
         Some(reason) => (&mut counts.skipped, format!("SKIPPED: {reason}")),
-        None => match catch_unwind(AssertUnwindSafe(|| test(world)))
-            .map_err(|panic| panic.downcast())
-        {
+        None => match catch_unwind(AssertUnwindSafe(test)).map_err(|panic| panic.downcast()) {
             Ok(()) => (&mut counts.passed, "ok".into()),
             Err(Ok::<Box<Skip>, _>(skip)) => (&mut counts.skipped, format!("SKIPPED: {}", skip.0)),
             Err(Err(_)) => (&mut counts.failed, "FAILED".into()),

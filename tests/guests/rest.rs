@@ -42,8 +42,9 @@ pub fn sandboxes_are_listed_and_deleted(world: &World) {
 }
 
 pub fn snapshots_are_described_and_deleted(world: &World) {
-    let (daemon, source) = (world.daemon(), world.sandbox());
+    world.python();
     let before = world.footprint();
+    let (daemon, source) = (world.daemon(), world.sandbox());
     let tag = source.branch();
     assert_fields!(daemon.get(&source.path()).json(200), {"has_branched": true, "branch_count": 1});
     let info = world.info(&tag);
@@ -53,8 +54,7 @@ pub fn snapshots_are_described_and_deleted(world: &World) {
     });
     assert!((1..256 << 20).contains(&info["memory_physical_bytes"].as_u64().unwrap()), "{info}");
     assert!(info["vmstate_bytes"].as_u64() > Some(0) && info["host_kernel"].is_string(), "{info}");
-    let listed = daemon.get("/v1/snapshots").json(200);
-    let listed = listed.as_array().unwrap().iter().find(|snapshot| snapshot["tag"] == tag).unwrap();
+    let listed = world.listed(&tag).unwrap();
     assert_fields!(listed, {"status": "ready", "bootable": true, "dir": info["dir"]});
 
     // A sandbox outlives its tag, and the space comes back when it has gone too.
@@ -66,8 +66,8 @@ pub fn snapshots_are_described_and_deleted(world: &World) {
         &tag,
     );
     assert_eq!(child.sh("echo 3 > /proc/sys/vm/drop_caches; head -c 4 /etc/passwd"), "root");
-    drop(child);
-    eventually("the files are gone", || world.footprint().since(&before).is_empty());
+    drop((child, source));
+    world.await_nothing_since(&before);
 }
 
 pub fn many_sandboxes_come_from_one_request(world: &World) {
@@ -86,6 +86,6 @@ pub fn a_client_that_leaves_a_create_leaks_nothing(world: &World) {
     );
     eventually("the first children start", || !world.footprint().since(&before).is_empty());
     drop(connection);
-    eventually("all are gone", || world.footprint().since(&before).is_empty());
+    world.await_nothing_since(&before);
     assert_eq!(world.daemon().get("/v1/sandboxes").json(200), json!([]));
 }

@@ -8,10 +8,10 @@ use std::process::Command;
 use std::rc::Rc;
 use std::time::Instant;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use warmfork_rootfs::Cache;
-use warmfork_tests::{Daemon, Finish, Footprint, Sandbox, scratch, tool, warmfork};
+use warmfork_tests::{Daemon, Finish, Footprint, Sandbox, eventually, scratch, tool, warmfork};
 
 /// The package that `cargo xtask test` has cached an image for, since the lab has no network.
 pub const EXTRA_PACKAGE: &str = "jq";
@@ -20,6 +20,7 @@ pub struct World {
     pub engine: &'static str,
     host: Rc<Host>,
     snapshots: RefCell<HashMap<&'static str, (String, Instant)>>,
+    on_xfs: OnceCell<Box<World>>,
 }
 
 struct Host {
@@ -41,13 +42,37 @@ pub fn needs_root() {
     skip_unless(rustix::process::geteuid().is_root(), "it needs root");
 }
 
+pub fn needs_the_lab() {
+    let is_in_lab = std::env::var_os("WARMFORK_IN_LAB").is_some();
+    skip_unless(is_in_lab, "it needs the lab's known settings, and changes them");
+}
+
 impl World {
     pub fn for_engines<const N: usize>(engines: [&'static str; N]) -> [Self; N] {
         let folder = scratch();
         // Longer than the path of a Unix socket may be.
         let data_dir = folder.path().join("a data folder with a long name".repeat(4));
         let host = Rc::new(Host { daemon: OnceCell::new(), data_dir, _folder: folder });
-        engines.map(|engine| Self { engine, host: host.clone(), snapshots: RefCell::default() })
+        engines.map(|engine| Self::new(engine, host.clone()))
+    }
+
+    fn new(engine: &'static str, host: Rc<Host>) -> Self {
+        Self { engine, host, snapshots: RefCell::default(), on_xfs: OnceCell::new() }
+    }
+
+    /// Another data folder and daemon, on a filesystem with reflinks, with the default snapshot.
+    pub fn on_xfs(&self) -> &Self {
+        let xfs = std::env::var("WARMFORK_TEST_XFS_DIR");
+        skip_unless(xfs.is_ok(), "WARMFORK_TEST_XFS_DIR names no folder with reflinks");
+        self.on_xfs.get_or_init(|| {
+            let folder = tempfile::tempdir_in(xfs.unwrap()).unwrap();
+            let data_dir = folder.path().to_owned();
+            self.copy_snapshot(&self.python(), &data_dir);
+            let host = Host { daemon: OnceCell::new(), data_dir, _folder: folder };
+            let world = Self::new(self.engine, host.into());
+            world.snapshot("python", || self.python());
+            world.into()
+        })
     }
 
     /// Why this engine cannot be tested, if it cannot.
@@ -108,8 +133,36 @@ impl World {
         self.daemon().fork(&self.python())
     }
 
+    /// Its details, once it is durable and its files have their names.
+    #[track_caller]
     pub fn info(&self, tag: &str) -> Value {
+        self.daemon().post(&format!("/v1/snapshots/{tag}/sync"), json!({})).json(200);
         self.daemon().get(&format!("/v1/snapshots/{tag}/info")).json(200)
+    }
+
+    /// Its files that have this role, oldest first.
+    pub fn files(&self, tag: &str, role: &str) -> Vec<PathBuf> {
+        let files = self.info(tag)["files"].as_array().unwrap().clone();
+        let chosen = files.iter().filter(|file| file["role"] == role);
+        chosen.map(|file| file["path"].as_str().unwrap().into()).collect()
+    }
+
+    /// What the list of snapshots says of it, if anything.
+    pub fn listed(&self, tag: &str) -> Option<Value> {
+        let all = self.daemon().get("/v1/snapshots").json(200);
+        all.as_array().unwrap().iter().find(|snapshot| snapshot["tag"] == tag).cloned()
+    }
+
+    #[track_caller]
+    pub fn delete_snapshots(&self, tags: &[&str]) {
+        for tag in tags {
+            self.daemon().delete(&format!("/v1/snapshots/{tag}")).json(204);
+        }
+    }
+
+    /// A tag that is this engine's alone.
+    pub fn tag(&self, name: &str) -> String {
+        format!("{name}-{}", self.engine)
     }
 
     pub fn footprint(&self) -> Footprint {
@@ -122,12 +175,18 @@ impl World {
         assert_eq!(self.footprint().since(earlier), [""; 0]);
     }
 
+    /// For what is cleared away in the background.
+    #[track_caller]
+    pub fn await_nothing_since(&self, earlier: &Footprint) {
+        eventually("all is gone", || self.footprint().since(earlier).is_empty());
+    }
+
     /// Makes `target` a data folder of its own that holds the snapshot `tag`.
     pub fn copy_snapshot(&self, tag: &str, target: &Path) {
         let blobs = target.join("blobs");
         std::fs::create_dir_all(&blobs).unwrap();
-        for file in self.info(tag)["files"].as_object().unwrap().values() {
-            tool("cp", &["--sparse=always", file.as_str().unwrap(), text(&blobs)]);
+        for file in self.info(tag)["files"].as_array().unwrap() {
+            tool("cp", &["--sparse=always", file["path"].as_str().unwrap(), text(&blobs)]);
         }
         for name in ["catalog.db", "catalog.db-wal"] {
             std::fs::copy(self.data_dir().join(name), target.join(name)).unwrap();

@@ -97,6 +97,56 @@ fn wrong_values_name_their_cause() {
 }
 
 #[test]
+fn conflicting_branch_options_are_named_before_the_sandbox_is_looked_for() {
+    let (daemon, _folder) = daemon(|_, _| {});
+    let branch = |body| daemon.post("/v1/sandboxes/s/branch", body);
+    let conflicts = [
+        (json!({"tag": "a b", "mode": "diff", "diff": true}), "not a tag"),
+        (json!({"mode": "diff", "diff": true}), "`mode`"),
+        (json!({"mode": "full", "live": true}), "`mode`"),
+        (json!({"diff": true, "live": true}), "`diff` or `live`"),
+        (json!({"diff": true, "measure_diff": true}), "measure_diff"),
+        (json!({"mode": "live", "measure_diff": true}), "measure_diff"),
+        (json!({"mode": "diff", "wait": false}), "`live`"),
+        (json!({"mode": "live", "wait": false, "durable": true}), "`durable`"),
+    ];
+    for (body, cause) in conflicts {
+        branch(body).refuses(400, "invalid_argument", cause);
+    }
+    branch(json!({"mode": "quick"})).refuses(422, "invalid_field", "quick");
+    branch(json!({"wait": null})).refuses(422, "invalid_field", "wait");
+    branch(json!({"tag": null, "mode": null, "parent_tag": "p"})).refuses(
+        404,
+        "sandbox_not_found",
+        "s",
+    );
+}
+
+#[test]
+fn lineage_and_workspace_routes_name_what_is_wrong() {
+    let (daemon, _folder) = daemon(|_, _| {});
+    let compact = |to: &str| daemon.post("/v1/snapshots/t/compact", json!({"to": to}));
+    compact("t").refuses(400, "invalid_argument", "another tag");
+    compact(".paused-x").refuses(400, "invalid_argument", "not a tag");
+    compact("u").refuses(404, "snapshot_not_found", "snapshot t not found");
+    daemon.post("/v1/snapshots/t/sync", json!({})).refuses(404, "snapshot_not_found", "snapshot t");
+
+    let create = |name: &str, tag: &str| {
+        daemon.post("/v1/workspaces", json!({"name": name, "snapshot_tag": tag}))
+    };
+    create("a/b", "t").refuses(400, "invalid_argument", "not a workspace name");
+    create("w", "a/b").refuses(400, "invalid_argument", "not a tag");
+    create("w", "t").refuses(404, "snapshot_not_found", "snapshot t not found");
+    let path = "/v1/workspaces/w";
+    let [suspend, resume] =
+        ["suspend", "resume"].map(|verb| daemon.post(&format!("{path}/{verb}"), json!({})));
+    for reply in [daemon.get(path), daemon.delete(path), suspend, resume] {
+        reply.refuses(404, "workspace_not_found", "workspace w not found");
+    }
+    assert_eq!(["/v1/workspaces", "/v1/snapshots"].map(|path| daemon.get(path).text), ["[]"; 2]);
+}
+
+#[test]
 fn a_bad_kernel_or_root_filesystem_is_named_before_anything_starts() {
     let (daemon, folder) = daemon(|_, _| {});
     let cache = warmfork_rootfs::Cache::at(warmfork_rootfs::Cache::default_dir().unwrap());

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -30,9 +31,11 @@ impl Footprint {
             );
         }
         let files = controllers.iter().flat_map(|path| children(path)).chain(controllers.clone());
-        found.extend(
-            files.chain(children(&data_dir.join("blobs"))).map(|path| path.display().to_string()),
-        );
+        found.extend(files.map(|path| path.display().to_string()));
+        // By inode, since a blob is renamed when it becomes durable.
+        let blobs =
+            children(&data_dir.join("blobs")).into_iter().filter_map(|path| path.metadata().ok());
+        found.extend(blobs.map(|blob| format!("blob {} of {} bytes", blob.ino(), blob.len())));
         Self(found)
     }
 
@@ -64,6 +67,23 @@ pub fn is_alive(pid: u32) -> bool {
 pub fn children_of(pid: u32) -> Vec<u32> {
     let list = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
     list.split_whitespace().map(|pid| pid.parse().unwrap()).collect()
+}
+
+/// The processes of a data folder's servers whose jails' names start with `prefix`.
+pub fn servers(data_dir: &Path, prefix: &str) -> Vec<u32> {
+    let cgroup = |run: &PathBuf| Path::new("/sys/fs/cgroup").join(run.file_name().unwrap());
+    let jails = children(&data_dir.join("run")).into_iter().flat_map(|run| children(&cgroup(&run)));
+    let named = |jail: &PathBuf| {
+        jail.is_dir() && jail.file_name().unwrap().to_string_lossy().starts_with(prefix)
+    };
+    jails.filter(named).filter_map(|jail| members(&jail).trim().parse().ok()).collect()
+}
+
+/// The space that a data folder's blobs take.
+pub fn stored_bytes(data_dir: &Path) -> u64 {
+    let files =
+        children(&data_dir.join("blobs")).into_iter().filter_map(|path| path.metadata().ok());
+    files.map(|file| file.blocks() * 512).sum()
 }
 
 /// The `memory.max` of a process's cgroup.

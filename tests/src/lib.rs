@@ -12,7 +12,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 pub use daemon::Daemon;
-pub use host::{Footprint, children_of, is_alive, memory_limit, signal};
+pub use host::{Footprint, children_of, is_alive, memory_limit, servers, signal, stored_bytes};
 pub use http::{Api, Reply};
 pub use release::Release;
 pub use sandbox::Sandbox;

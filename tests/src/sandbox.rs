@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{Api, Reply, assert_fields, scaled};
+use crate::{Api, Reply, assert_fields, eventually, scaled};
 
 /// Deleted when dropped.
 pub struct Sandbox {
@@ -24,6 +24,12 @@ impl Api {
         let sandboxes = self.fork_with(json!({"snapshot_tag": tag, "n": count}));
         assert_eq!(sandboxes.len(), count);
         sandboxes
+    }
+
+    /// A sandbox that this daemon already has.
+    #[track_caller]
+    pub fn sandbox(&self, id: &str) -> Sandbox {
+        Sandbox { api: self.clone(), info: self.get(&format!("/v1/sandboxes/{id}")).json(200) }
     }
 
     #[track_caller]
@@ -81,7 +87,28 @@ impl Sandbox {
     /// Takes its snapshot, and returns the tag.
     #[track_caller]
     pub fn branch(&self) -> String {
-        self.post("branch", json!({})).json(201)["tag"].as_str().unwrap().into()
+        self.branch_with(json!({}))
+    }
+
+    #[track_caller]
+    pub fn branch_with(&self, request: Value) -> String {
+        self.post("branch", request).json(201)["tag"].as_str().unwrap().into()
+    }
+
+    #[track_caller]
+    pub fn rollback(&self, tag: &str) -> Value {
+        self.post("rollback", json!({"tag": tag})).json(200)
+    }
+
+    /// The reply to a command that never ends by itself, and which `disturb` cuts short.
+    pub fn during_a_long_command(&self, disturb: impl FnOnce()) -> Reply {
+        std::thread::scope(|scope| {
+            let endless = json!({"args": ["sh", "-c", "touch /tmp/begun; sleep 6000"]});
+            let call = scope.spawn(|| self.post("exec", endless));
+            eventually("the command runs", || self.exec(&["rm", "/tmp/begun"])["exit_code"] == 0);
+            disturb();
+            call.join().unwrap()
+        })
     }
 }
 

@@ -63,8 +63,11 @@ impl Guest {
             Ok([store.draft(0)?, store.draft(memory_bytes)?, store.draft(disk_bytes)?])
         });
         let [state, memory, disk] = drafts.await.map_err(CallError::Host)?;
-        let targets =
-            Targets { state: state.file().clone(), memory: memory.file().clone(), disk: disk.file().clone() };
+        let targets = Targets {
+            state: state.file().clone(),
+            memory: memory.file().clone(),
+            disk: disk.file().clone(),
+        };
 
         let early = self.monitor_step(self.vm.precopy(&targets)).await?;
         let paused_for = self.keep_instant(is_last).await?;
@@ -73,7 +76,8 @@ impl Guest {
         let mut origin = Origin {
             created_at_unix: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             pause_micros: branched_from.as_ref().map(|_| paused_for.as_micros() as u64),
-            mode: mode.map(|mode| if is_too_slow(mode) { BranchMode::Diff } else { mode }.to_string()),
+            mode: mode
+                .map(|mode| if is_too_slow(mode) { BranchMode::Diff } else { mode }.to_string()),
             branched_from,
             diff_micros: None,
             note,
@@ -82,12 +86,16 @@ impl Guest {
 
         let changed = self.monitor_step(self.vm.export(&targets)).await?;
         origin.diff_micros = is_measured.then(|| started.elapsed().as_micros() as u64);
-        let memory = Change { draft: memory, runs: changed.memory.union(&early.unwrap_or_default()) };
+        let memory =
+            Change { draft: memory, runs: changed.memory.union(&early.unwrap_or_default()) };
         let disk = Change { draft: disk, runs: changed.disk };
         let captured = Captured { origin, machine, base, state, memory, disk };
         // These share the drafts' locks.
         drop(targets);
-        snapshots.with_store(move |store| store.publish(&naming, captured)).await.map_err(CallError::Host)
+        snapshots
+            .with_store(move |store| store.publish(&naming, captured))
+            .await
+            .map_err(CallError::Host)
     }
 
     /// User code is frozen for it, so that none runs in a child before its renewal.

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 use warmfork_layers::Runs;
 use warmfork_protocol::{Renewal, Reply, Request, Status, Stream as AgentStream};
-use warmfork_vmm::jail::{Cause, Jail};
 use warmfork_vmm::Vm;
+use warmfork_vmm::jail::{Cause, Jail};
 
 use super::agent::{Agent, CallError};
 use crate::execution::Listener;
@@ -207,13 +207,14 @@ impl Guest {
     /// The agent has let a time limit pass, so only ending the VM can stop the code. Under a
     /// healthy monitor, it is the code that has wedged its guest.
     async fn end_silent_guest(&self) -> Result<Outcome, CallError> {
-        let checked =
-            self.within(self.patience, async {
+        let checked = self
+            .within(self.patience, async {
                 if let Some(pager) = self.vm.pager() {
                     pager.touched().await?;
                 }
                 Ok(self.vm.check_monitor().await?)
-            }).await;
+            })
+            .await;
         match checked {
             Ok(()) => self.jail().kill_as_crashed(),
             Err(_) => self.jail().kill_as_lost("the monitor stopped answering"),

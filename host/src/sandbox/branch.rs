@@ -137,7 +137,8 @@ impl Sandbox {
             };
             let branched = sandbox.take_branch(&core, tag, branch, &reservation, on_instant).await;
             if let (Err(error), true) = (&branched, has_answered) {
-                reservation.describe(|info| info.status = SnapshotStatus::Failed(error.to_string()));
+                reservation
+                    .describe(|info| info.status = SnapshotStatus::Failed(error.to_string()));
             }
             branched
         }))
@@ -157,11 +158,16 @@ impl Sandbox {
         let is_linked = branch.parent_tag.is_some();
         let capture = Capture {
             is_measured: branch.measure_diff || branch.mode != BranchMode::Full,
-            ..live.capture(Naming { tag, parents, is_linked, ..Naming::default() }, self.id(), branch.mode)
+            ..live.capture(
+                Naming { tag, parents, is_linked, ..Naming::default() },
+                self.id(),
+                branch.mode,
+            )
         };
         reservation.describe(|info| {
             (info.vcpus, info.memory_mib) = (capture.machine.vcpus, capture.machine.memory_mib);
-            (info.engine, info.branched_from) = (capture.machine.engine.parse().ok(), Some(self.id().into()));
+            (info.engine, info.branched_from) =
+                (capture.machine.engine.parse().ok(), Some(self.id().into()));
         });
         let captured = live.guest.capture(&core.snapshots, capture, on_instant).await;
         let snapshot = Arc::new(captured.map_err(|error| self.explain(&live, error))?);

@@ -46,10 +46,13 @@ impl Core {
         };
         let failure = |code, reason: String| match waking {
             Waking::Renewed => Error::new(code, format!("cannot fork {}: {reason}", snapshot.tag)),
-            Waking::Unchanged => Error::new(code, format!("cannot resume {}: {reason}", identity.id)),
+            Waking::Unchanged => {
+                Error::new(code, format!("cannot resume {}: {reason}", identity.id))
+            }
         };
         let jail = JailSpec { name: jail_name, memory_limit_bytes: identity.memory_limit_bytes };
-        let (started, restored) = (Instant::now(), host.engine(engine).await?.restore(jail, restore));
+        let (started, restored) =
+            (Instant::now(), host.engine(engine).await?.restore(jail, restore));
         let vm = tokio::time::timeout(self.config.limit(30), restored)
             .await
             .map_err(|_| failure(ErrorCode::Internal, "the monitor did not start in time".into()))?
@@ -58,7 +61,9 @@ impl Core {
         let restored_after = started.elapsed();
         let guest = Guest::adopt(vm, identity, waking, &self.config).await.map_err(|error| {
             let code = match &error {
-                CallError::Stopped(stop) if matches!(stop.cause, Cause::Lost(_) | Cause::Killed) => {
+                CallError::Stopped(stop)
+                    if matches!(stop.cause, Cause::Lost(_) | Cause::Killed) =>
+                {
                     ErrorCode::SandboxLost
                 }
                 CallError::Silent(_) => ErrorCode::GuestUnresponsive,
@@ -102,11 +107,14 @@ impl Live {
         }
         let (live, snapshots) = (self.clone(), snapshots.clone());
         tokio::spawn(async move {
-            let (Some(pages), id) = (live.guest.touched_pages().await, live.snapshot_id.clone()) else {
+            let (Some(pages), id) = (live.guest.touched_pages().await, live.snapshot_id.clone())
+            else {
                 return;
             };
             drop(live);
-            if let Err(error) = snapshots.with_store(move |store| store.set_working_set(&id, &pages)).await {
+            if let Err(error) =
+                snapshots.with_store(move |store| store.set_working_set(&id, &pages)).await
+            {
                 tracing::warn!("a working set was not recorded: {error}");
             }
         });

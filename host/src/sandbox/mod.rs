@@ -148,7 +148,13 @@ impl Sandbox {
         Self::assemble(core, identity, Phase::Live(live.into()), engine, history)
     }
 
-    fn assemble(core: &Arc<Core>, identity: Identity, phase: Phase, engine: Engine, history: History) -> Self {
+    fn assemble(
+        core: &Arc<Core>,
+        identity: Identity,
+        phase: Phase,
+        engine: Engine,
+        history: History,
+    ) -> Self {
         Self(Arc::new(Child {
             core: Arc::downgrade(core),
             identity,
@@ -170,7 +176,8 @@ impl Sandbox {
     /// Describes it.
     pub fn info(&self) -> SandboxInfo {
         let (identity, state) = (&self.0.identity, lock(&self.0.state));
-        let jail = if let Phase::Live(live) = &state.phase { Some(live.guest.jail()) } else { None };
+        let jail =
+            if let Phase::Live(live) = &state.phase { Some(live.guest.jail()) } else { None };
         let memory_limit_mib = identity.memory_limit_bytes.map(|bytes| bytes >> 20);
         let unenforced = memory_limit_mib.is_some() && !self.0.limit_is_enforced;
         SandboxInfo {
@@ -231,7 +238,9 @@ impl Sandbox {
     /// Kills it, in any state, and returns when nothing of it is left.
     pub async fn delete(&self) -> Result<(), Error> {
         let (sandbox, core) = (self.clone(), self.core()?);
-        lock(&core.sandboxes).remove(self.id()).ok_or_else(|| Error::sandbox_not_found(self.id()))?;
+        lock(&core.sandboxes)
+            .remove(self.id())
+            .ok_or_else(|| Error::sandbox_not_found(self.id()))?;
         joined(tokio::spawn(async move {
             let was_paused = matches!(sandbox.end().await, Some(Phase::Paused));
             // Whatever was under way fails, or undoes what it has made.
@@ -281,10 +290,13 @@ impl Sandbox {
                 Some(stop) => Err(self.explain(&live, CallError::Stopped(stop))),
                 None => Ok(live),
             },
-            Phase::Paused => {
-                Err(Error::new(ErrorCode::SandboxPaused, format!("sandbox {id} is paused: resume it first")))
+            Phase::Paused => Err(Error::new(
+                ErrorCode::SandboxPaused,
+                format!("sandbox {id} is paused: resume it first"),
+            )),
+            Phase::Deleted => {
+                Err(Error::new(ErrorCode::SandboxNotFound, format!("sandbox {id} was deleted")))
             }
-            Phase::Deleted => Err(Error::new(ErrorCode::SandboxNotFound, format!("sandbox {id} was deleted"))),
         }
     }
 
@@ -320,7 +332,10 @@ impl Sandbox {
         let (code, message) = match &error {
             CallError::Stopped(stop) => match stop.cause {
                 Cause::Killed => match live.interruption.get() {
-                    Some(how) => (ErrorCode::CallInterrupted, format!("sandbox {id} was {how} during the call")),
+                    Some(how) => (
+                        ErrorCode::CallInterrupted,
+                        format!("sandbox {id} was {how} during the call"),
+                    ),
                     None => (ErrorCode::SandboxNotFound, format!("sandbox {id} was deleted")),
                 },
                 Cause::Lost(_) => {

@@ -98,9 +98,18 @@ impl Sandbox {
             Ok(tags.map(|tag| store.summary(&tag)).collect::<Vec<_>>())
         });
         let revive = |summary: Result<warmfork_snapshots::Summary, _>| {
-            let summary = summary.inspect_err(|error| tracing::warn!("a paused sandbox is lost: {error}")).ok()?;
-            let PausedNote { identity, history } = serde_json::from_value(summary.origin.note?).ok()?;
-            Some(Self::assemble(core, identity, Phase::Paused, summary.machine.engine.parse().ok()?, history))
+            let summary = summary
+                .inspect_err(|error| tracing::warn!("a paused sandbox is lost: {error}"))
+                .ok()?;
+            let PausedNote { identity, history } =
+                serde_json::from_value(summary.origin.note?).ok()?;
+            Some(Self::assemble(
+                core,
+                identity,
+                Phase::Paused,
+                summary.machine.engine.parse().ok()?,
+                history,
+            ))
         };
         Ok(summaries.await?.into_iter().filter_map(revive).collect())
     }
@@ -110,7 +119,10 @@ impl Sandbox {
     }
 
     /// Runs `change` in its turn, in a task of its own, while new calls wait.
-    async fn transition<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send + 'static>(
+    async fn transition<
+        T: Send + 'static,
+        F: Future<Output = Result<T, Error>> + Send + 'static,
+    >(
         &self,
         change: impl FnOnce(Self, Arc<Core>) -> F + Send + 'static,
     ) -> Result<T, Error> {
@@ -131,16 +143,23 @@ impl Sandbox {
         note: serde_json::Value,
     ) -> Result<(Arc<Live>, Snapshot), Error> {
         let live = self.live()?;
-        let capture = Capture { note: Some(note), is_last: true, ..live.capture(naming, self.id(), mode) };
+        let capture =
+            Capture { note: Some(note), is_last: true, ..live.capture(naming, self.id(), mode) };
         let captured = live.guest.capture(&core.snapshots, capture, |_| {}).await;
         let snapshot = captured.map_err(|error| self.explain(&live, error))?;
         Ok((live, snapshot))
     }
 
-    async fn replace_vm(&self, core: &Core, snapshot: &Arc<Snapshot>, waking: Waking) -> Result<(), Error> {
+    async fn replace_vm(
+        &self,
+        core: &Core,
+        snapshot: &Arc<Snapshot>,
+        waking: Waking,
+    ) -> Result<(), Error> {
         let starting = core.microvm()?.starts.acquire().await;
         // The old VM's jail still has its name.
-        let live = Arc::new(core.start_vm(snapshot, core.new_id("sb"), &self.0.identity, waking).await?);
+        let live =
+            Arc::new(core.start_vm(snapshot, core.new_id("sb"), &self.0.identity, waking).await?);
         drop(starting);
         // Of two controllers that both know it as paused, the one that removes this has it.
         if matches!(lock(&self.0.state).phase, Phase::Paused)

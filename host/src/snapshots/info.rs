@@ -100,7 +100,12 @@ pub struct SnapshotFile {
 }
 
 impl SnapshotInfo {
-    pub(crate) fn new(tag: &str, summary: Option<&Summary>, node: Option<&Node>, directory: &Path) -> Self {
+    pub(crate) fn new(
+        tag: &str,
+        summary: Option<&Summary>,
+        node: Option<&Node>,
+        directory: &Path,
+    ) -> Self {
         let origin = summary.map(|summary| summary.origin.clone()).unwrap_or_default();
         let machine = summary.map(|summary| &summary.machine);
         Self {

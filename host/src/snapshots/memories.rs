@@ -54,7 +54,9 @@ impl Memories {
     /// Lets go of what has lingered long enough, and of what belongs to these deleted tags.
     pub fn let_go(&self, tags: &[String]) {
         lock(&self.0).retain(|_, entry| {
-            entry.lingering.take_if(|(_, since)| since.elapsed() >= LINGER || tags.contains(&entry.tag));
+            entry
+                .lingering
+                .take_if(|(_, since)| since.elapsed() >= LINGER || tags.contains(&entry.tag));
             entry.memory.strong_count() > 0
         });
     }

@@ -66,11 +66,17 @@ impl Snapshots {
     /// Every snapshot by tag, the damaged ones included, and then those still being written.
     pub async fn list(&self) -> Result<Vec<SnapshotInfo>, Error> {
         let mut unfinished = self.reservations.list();
-        let (listed, lineage) = self.with_store(|store| Ok((store.list()?, store.lineage()?))).await?;
+        let (listed, lineage) =
+            self.with_store(|store| Ok((store.list()?, store.lineage()?))).await?;
         unfinished.retain(|info| listed.iter().all(|stored| stored.tag != info.tag));
         let describe = |Listed { tag, summary, damage }| SnapshotInfo {
             status: damage.map_or(SnapshotStatus::Ready, SnapshotStatus::Failed),
-            ..SnapshotInfo::new(&tag, summary.as_ref(), lineage.0.get(&tag), self.store.blob_directory())
+            ..SnapshotInfo::new(
+                &tag,
+                summary.as_ref(),
+                lineage.0.get(&tag),
+                self.store.blob_directory(),
+            )
         };
         let visible = listed.into_iter().filter(|listed| !listed.tag.starts_with(HIDDEN));
         Ok(visible.map(describe).chain(unfinished).collect())
@@ -94,7 +100,11 @@ impl Snapshots {
     /// Checks a snapshot, and describes it.
     pub async fn detail(&self, tag: &str) -> Result<SnapshotDetail, Error> {
         self.with_tag(tag, |store, tag| {
-            Ok(SnapshotDetail::new(&store.snapshot(tag)?, &store.lineage()?, store.blob_directory()))
+            Ok(SnapshotDetail::new(
+                &store.snapshot(tag)?,
+                &store.lineage()?,
+                store.blob_directory(),
+            ))
         })
         .await
     }
@@ -106,14 +116,18 @@ impl Snapshots {
     }
 
     /// Makes the copy, durably.
-    pub async fn compact(&self, Compact { from, to, compress }: Compact) -> Result<SnapshotInfo, Error> {
+    pub async fn compact(
+        &self,
+        Compact { from, to, compress }: Compact,
+    ) -> Result<SnapshotInfo, Error> {
         if checked_tag(&from)? == checked_tag(&to)? {
             return Err(Error::invalid(format!("the copy of {from} needs another tag")));
         }
         let (reservation, snapshots) = (self.reserve(&to).await?, self.clone());
         joined(tokio::spawn(async move {
             let _held = reservation;
-            let copy = snapshots.with_tag(&from, move |store, from| store.compact(from, &to, compress));
+            let copy =
+                snapshots.with_tag(&from, move |store, from| store.compact(from, &to, compress));
             snapshots.describe(&copy.await?).await
         }))
         .await
@@ -146,26 +160,36 @@ impl Snapshots {
     async fn delete_as(&self, tag: &str, dependents: Dependents) -> Result<Vec<String>, Error> {
         let had_failed = self.reservations.forget_failure(tag);
         match self.remove(checked_tag(tag)?, dependents).await {
-            Err(error) if error.code() == ErrorCode::SnapshotNotFound && had_failed => Ok(vec![tag.into()]),
+            Err(error) if error.code() == ErrorCode::SnapshotNotFound && had_failed => {
+                Ok(vec![tag.into()])
+            }
             deleted => deleted.map_err(|error| self.explain(tag, error)),
         }
     }
 
     /// Takes hidden tags too.
-    pub(crate) async fn remove(&self, tag: String, dependents: Dependents) -> Result<Vec<String>, Error> {
+    pub(crate) async fn remove(
+        &self,
+        tag: String,
+        dependents: Dependents,
+    ) -> Result<Vec<String>, Error> {
         let tags = self.with_store(move |store| store.delete(&tag, dependents)).await?;
         self.memories.let_go(&tags);
         Ok(tags)
     }
 
-    pub(crate) async fn describe(&self, Snapshot { tag, summary, .. }: &Snapshot) -> Result<SnapshotInfo, Error> {
+    pub(crate) async fn describe(
+        &self,
+        Snapshot { tag, summary, .. }: &Snapshot,
+    ) -> Result<SnapshotInfo, Error> {
         let node = self.with_tag(tag, Store::node).await?;
         Ok(SnapshotInfo::new(tag, Some(summary), node.as_ref(), self.store.blob_directory()))
     }
 
     /// Keeps a free tag from other callers.
     pub(crate) async fn reserve(&self, tag: &str) -> Result<Reservation, Error> {
-        let mut info = SnapshotInfo::new(&checked_tag(tag)?, None, None, self.store.blob_directory());
+        let mut info =
+            SnapshotInfo::new(&checked_tag(tag)?, None, None, self.store.blob_directory());
         info.created_at = std::time::SystemTime::now();
         let reservation = self.reservations.reserve(info)?;
         self.check_not_stored(tag.into()).await.map(|()| reservation)
@@ -194,7 +218,9 @@ impl Snapshots {
 
     /// Takes up what a killed process left, and gives back the space that nothing needs.
     pub(crate) async fn tidy(&self) {
-        if let Err(error) = self.with_store(|store| store.collect().and(store.resume_sealing())).await {
+        if let Err(error) =
+            self.with_store(|store| store.collect().and(store.resume_sealing())).await
+        {
             tracing::warn!("the data folder was not tidied: {error}");
         }
     }
@@ -206,7 +232,9 @@ impl Snapshots {
         work: impl FnOnce(&Store, &str) -> Result<T, warmfork_snapshots::Error> + Send + 'static,
     ) -> Result<T, Error> {
         let checked = checked_tag(tag)?;
-        self.with_store(move |store| work(store, &checked)).await.map_err(|error| self.explain(tag, error))
+        self.with_store(move |store| work(store, &checked))
+            .await
+            .map_err(|error| self.explain(tag, error))
     }
 
     pub(crate) async fn with_store<T: Send + 'static>(
@@ -243,5 +271,7 @@ pub(crate) fn checked_name(what: &str, name: &str) -> Result<String, Error> {
         return Ok(name.into());
     }
     let shown: String = name.chars().take(80).collect();
-    Err(Error::invalid(format!("{shown:?} is not a {what}: use 1 to 64 letters, digits, '_' or '-'")))
+    Err(Error::invalid(format!(
+        "{shown:?} is not a {what}: use 1 to 64 letters, digits, '_' or '-'"
+    )))
 }

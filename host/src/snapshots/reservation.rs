@@ -23,7 +23,8 @@ impl Reservations {
         if all.get(&tag).is_some_and(|held| held.borrow().status == SnapshotStatus::Writing) {
             return Err(still_writing(&tag));
         }
-        let (info, watched) = watch::channel(SnapshotInfo { status: SnapshotStatus::Writing, ..info });
+        let (info, watched) =
+            watch::channel(SnapshotInfo { status: SnapshotStatus::Writing, ..info });
         all.insert(tag, watched);
         Ok(Reservation { all: self.clone(), info })
     }
@@ -54,7 +55,8 @@ impl Reservations {
     /// Returns whether there was one.
     pub fn forget_failure(&self, tag: &str) -> bool {
         let mut all = lock(&self.0);
-        let has_failed = all.get(tag).is_some_and(|it| it.borrow().status != SnapshotStatus::Writing);
+        let has_failed =
+            all.get(tag).is_some_and(|it| it.borrow().status != SnapshotStatus::Writing);
         has_failed && all.remove(tag).is_some()
     }
 }

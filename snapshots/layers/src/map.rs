@@ -157,8 +157,11 @@ impl Map {
                     .then_some(Piece { range, layer: layer.into() })
             };
             let pieces = entries.iter().map(piece).collect::<Option<_>>()?;
-            (size <= MAX_SIZE && (1..=MAX_LAYERS).contains(&kinds.len()))
-                .then_some(Self { size, kinds, pieces })
+            (size <= MAX_SIZE && (1..=MAX_LAYERS).contains(&kinds.len())).then_some(Self {
+                size,
+                kinds,
+                pieces,
+            })
         };
         parse().ok_or_else(|| malformed("not a version 1 map of at most 8 TiB"))
     }

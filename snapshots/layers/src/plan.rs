@@ -54,7 +54,10 @@ impl Map {
             let mut upper = group.iter().filter(|piece| piece.layer != 0);
             Some(upper.next()?.range.start..upper.next_back()?.range.end)
         };
-        pieces.chunk_by(|left, right| is_small(left) && is_small(right)).filter_map(stretch).collect()
+        pieces
+            .chunk_by(|left, right| is_small(left) && is_small(right))
+            .filter_map(stretch)
+            .collect()
     }
 }
 

@@ -42,7 +42,8 @@ impl Stack {
 
     /// Takes what [`Self::descriptors`] gave from the front of `files`.
     pub fn receive(files: &mut impl Iterator<Item = impl Into<File>>) -> io::Result<Self> {
-        let mut next = || files.next().map(Into::into).ok_or_else(|| malformed("a layer is missing"));
+        let mut next =
+            || files.next().map(Into::into).ok_or_else(|| malformed("a layer is missing"));
         let encoded: File = next()?;
         let map = Self::read_map(&encoded)?;
         let layers = map.kinds().iter().map(|_| next());
@@ -80,7 +81,8 @@ impl Stack {
             Kind::Plain => sparse::extents(self.layer(index)),
             Kind::Compressed => compressed::extents(self.layer(index), self.size()),
         };
-        let held: Vec<_> = self.map.kinds().iter().enumerate().map(held).collect::<Result<_, _>>()?;
+        let held: Vec<_> =
+            self.map.kinds().iter().enumerate().map(held).collect::<Result<_, _>>()?;
         let pieces = self.map.pieces(0..self.size());
         Ok(pieces.flat_map(|piece| held[piece.layer].within(piece.range)).collect())
     }
@@ -97,7 +99,9 @@ impl Stack {
             for chunk in Runs::from(range).chunks(CHUNK_BYTES) {
                 let bytes = &mut buffer[..(chunk.end - chunk.start) as usize];
                 reader.read_at(bytes, chunk.start)?;
-                sparse::for_each_filled(bytes, chunk.start, |at, run| target.write_all_at(run, at))?;
+                sparse::for_each_filled(bytes, chunk.start, |at, run| {
+                    target.write_all_at(run, at)
+                })?;
             }
         }
         Ok(())

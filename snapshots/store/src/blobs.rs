@@ -144,7 +144,8 @@ impl Blobs {
         // Jails read it under their own uids. The folder keeps everyone else out.
         let read_only = blob.file.set_permissions(Permissions::from_mode(0o444));
         read_only.map_err(failed_to("write", &blob.path))?;
-        let synced = blob.file.sync_all().inspect_err(|error| *seal = Seal::SyncFailed(error.kind()));
+        let synced =
+            blob.file.sync_all().inspect_err(|error| *seal = Seal::SyncFailed(error.kind()));
         synced.map_err(failed_to("sync", &blob.path))?;
         let sealed = self.rename(blob, BlobRef { name, bytes: blob.bytes() })?;
         *seal = Seal::Done(sealed.clone());

@@ -37,7 +37,10 @@ impl Contents {
         let mut opened = HashMap::new();
         for (role, part) in manifest.parts() {
             let blob = blobs.open(part)?;
-            opened.insert(&part.name, blob.map_err(|fault| damaged(format!("its {role} file {fault}")))?);
+            opened.insert(
+                &part.name,
+                blob.map_err(|fault| damaged(format!("its {role} file {fault}")))?,
+            );
         }
         let blob = |part: &BlobRef| Arc::clone(&opened[&part.name]);
         let layered = |stack: &StackRef| {
@@ -76,7 +79,8 @@ impl Contents {
     /// Puts every file, and its name, on the disk.
     pub(crate) fn seal(&mut self, blobs: &Blobs) -> Result<(), Error> {
         let stacks = [&mut self.memory, &mut self.disk];
-        let layers = stacks.into_iter().flat_map(|it| it.layers.iter_mut().chain([&mut it.map_blob]));
+        let layers =
+            stacks.into_iter().flat_map(|it| it.layers.iter_mut().chain([&mut it.map_blob]));
         for blob in layers.chain([&mut self.state]).chain(&mut self.working_set) {
             *blob = blobs.seal(blob)?;
         }
@@ -90,12 +94,22 @@ impl Layered {
         Stack::new(self.map.clone(), blobs.map(|blob| blob.file.clone()).collect())
     }
 
-    pub(crate) fn flat(blobs: &Blobs, layer: Arc<Blob>, size: u64, kind: Kind) -> Result<Self, Error> {
+    pub(crate) fn flat(
+        blobs: &Blobs,
+        layer: Arc<Blob>,
+        size: u64,
+        kind: Kind,
+    ) -> Result<Self, Error> {
         Self::new(blobs, Map::flat(size, kind), vec![layer], 0)
     }
 
     /// This, under `runs` of `draft`.
-    pub(crate) fn with_layer(&self, blobs: &Blobs, draft: Draft, runs: &Runs) -> Result<Self, Error> {
+    pub(crate) fn with_layer(
+        &self,
+        blobs: &Blobs,
+        draft: Draft,
+        runs: &Runs,
+    ) -> Result<Self, Error> {
         if runs.is_empty() {
             return Ok(self.clone());
         }
@@ -112,7 +126,12 @@ impl Layered {
         Ok(Self { grown_bytes: 0, ..self.with_layer(blobs, draft, runs)? })
     }
 
-    fn new(blobs: &Blobs, map: Map, layers: Vec<Arc<Blob>>, grown_bytes: u64) -> Result<Self, Error> {
+    fn new(
+        blobs: &Blobs,
+        map: Map,
+        layers: Vec<Arc<Blob>>,
+        grown_bytes: u64,
+    ) -> Result<Self, Error> {
         let map_blob = blobs.stage(blobs.draft(0)?.holding(&map.encode())?)?;
         Ok(Self { map: map.into(), map_blob, layers, grown_bytes })
     }

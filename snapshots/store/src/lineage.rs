@@ -31,7 +31,8 @@ pub struct Node {
 impl Lineage {
     /// The chain of links above `tag`, root first.
     pub fn ancestors(&self, tag: &str) -> Vec<String> {
-        let linked_parent = |tag: &str| self.0.get(tag).filter(|node| node.is_linked)?.parent.clone();
+        let linked_parent =
+            |tag: &str| self.0.get(tag).filter(|node| node.is_linked)?.parent.clone();
         let chain = std::iter::successors(linked_parent(tag), |tag| linked_parent(tag));
         let mut chain: Vec<_> = chain.take(self.0.len()).collect();
         chain.reverse();
@@ -81,7 +82,8 @@ impl Store {
                 }
                 _ => {}
             }
-            let released = tags.iter().map(|tag| remove(sql, tag)).collect::<Result<Vec<_>, _>>()?;
+            let released =
+                tags.iter().map(|tag| remove(sql, tag)).collect::<Result<Vec<_>, _>>()?;
             Ok((tags, released.concat()))
         })?;
         self.release(&released).map(|()| tags)
@@ -97,7 +99,8 @@ fn dependents_of(sql: &Sql, tag: &str) -> Result<Vec<String>, Error> {
 pub(crate) fn add(sql: &Sql, naming: &Naming, manifest: &Manifest) -> Result<(), Error> {
     let find = |id| sql.value::<String>("SELECT id FROM tags WHERE id = ?", [id]).transpose();
     let parent = naming.parents.iter().find_map(find).transpose()?;
-    let is_linked = naming.is_linked && parent.is_some() && parent.as_ref() == naming.parents.first();
+    let is_linked =
+        naming.is_linked && parent.is_some() && parent.as_ref() == naming.parents.first();
     let row = (&naming.tag, &manifest.summary.id, parent, is_linked, manifest.encode());
     sql.change("INSERT INTO tags VALUES (?, ?, ?, ?, ?)", row)?;
     sql.set_refs(&naming.tag, Some(manifest)).map(drop)

@@ -248,7 +248,10 @@ impl Store {
             manifest.summary.check_survived(&tag)?;
             match Contents::open(self.blobs(), &tag, &manifest) {
                 Ok(contents) => {
-                    return Ok(Some((Snapshot { tag, summary: manifest.summary, contents }, encoded)));
+                    return Ok(Some((
+                        Snapshot { tag, summary: manifest.summary, contents },
+                        encoded,
+                    )));
                 }
                 // Files go missing, rightly, when their tag has just been deleted or compacted.
                 Err(_) if self.row(column, key)?.is_none_or(|(_, now)| now != encoded) => {}

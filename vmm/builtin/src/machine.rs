@@ -73,7 +73,15 @@ impl Machine {
         let vcpus = VcpuThreads::spawn(vcpus, &devices)?;
         seccomp::confine()?;
         vcpus.release();
-        Ok(Self { shape, model, xsave_bytes, changes: Changes::new(&vm, memory), vm, devices, vcpus })
+        Ok(Self {
+            shape,
+            model,
+            xsave_bytes,
+            changes: Changes::new(&vm, memory),
+            vm,
+            devices,
+            vcpus,
+        })
     }
 
     pub fn restore(host: Host, state_file: &File, memory: Arc<Memory>) -> Result<Self> {

@@ -118,7 +118,9 @@ pub fn take_written(memory: &Memory, vm: &VmFd, written: &mut Runs) -> Result<()
 }
 
 fn with_offsets(memory: &Memory) -> impl Iterator<Item = (u64, &Region)> {
-    memory.iter().scan(0, |next, region| Some((std::mem::replace(next, *next + region.len()), region)))
+    memory
+        .iter()
+        .scan(0, |next, region| Some((std::mem::replace(next, *next + region.len()), region)))
 }
 
 #[cfg(test)]

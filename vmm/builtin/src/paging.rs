@@ -26,7 +26,8 @@ pub fn register(memory: &Memory, device: Option<File>) -> Result<(Vec<Region>, O
     let mut regions = Vec::new();
     for span in memory::spans(memory, 0..u64::MAX) {
         let (address, size) = (span.pointer as u64, span.length as u64);
-        let (range, mode) = (uffdio_range { start: address, len: size }, UFFDIO_REGISTER_MODE_MISSING);
+        let (range, mode) =
+            (uffdio_range { start: address, len: size }, UFFDIO_REGISTER_MODE_MISSING);
         let mut request = uffdio_register { range, mode: mode.into(), ioctls: 0 };
         // SAFETY: this request reads and writes one `uffdio_register`, whose range is guest memory.
         check(unsafe { libc::ioctl(faults.as_raw_fd(), UFFDIO_REGISTER.into(), &mut request) })

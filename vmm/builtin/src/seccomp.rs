@@ -33,15 +33,15 @@ const KVM_REQUESTS: [u64; 17] = [
     request::<()>(NO_DATA, 0xad),                 // KVM_KVMCLOCK_CTRL
     // Saving.
     request::<kvm_dirty_log>(TO_KVM, 0x42), // KVM_GET_DIRTY_LOG
-    request::<kvm_regs>(FROM_KVM, 0x81),        // KVM_GET_REGS
-    request::<kvm_sregs>(FROM_KVM, 0x83),       // KVM_GET_SREGS
+    request::<kvm_regs>(FROM_KVM, 0x81),    // KVM_GET_REGS
+    request::<kvm_sregs>(FROM_KVM, 0x83),   // KVM_GET_SREGS
     request::<kvm_lapic_state>(FROM_KVM, 0x8e), // KVM_GET_LAPIC
-    request::<kvm_mp_state>(FROM_KVM, 0x98),    // KVM_GET_MP_STATE
+    request::<kvm_mp_state>(FROM_KVM, 0x98), // KVM_GET_MP_STATE
     request::<kvm_vcpu_events>(FROM_KVM, 0x9f), // KVM_GET_VCPU_EVENTS
-    request::<kvm_debugregs>(FROM_KVM, 0xa1),   // KVM_GET_DEBUGREGS
-    request::<kvm_xsave>(FROM_KVM, 0xa4),       // KVM_GET_XSAVE
-    request::<kvm_xcrs>(FROM_KVM, 0xa6),        // KVM_GET_XCRS
-    request::<kvm_xsave>(FROM_KVM, 0xcf),       // KVM_GET_XSAVE2
+    request::<kvm_debugregs>(FROM_KVM, 0xa1), // KVM_GET_DEBUGREGS
+    request::<kvm_xsave>(FROM_KVM, 0xa4),   // KVM_GET_XSAVE
+    request::<kvm_xcrs>(FROM_KVM, 0xa6),    // KVM_GET_XCRS
+    request::<kvm_xsave>(FROM_KVM, 0xcf),   // KVM_GET_XSAVE2
 ];
 
 const WITH_ANY_ARGUMENTS: &[libc::c_long] = &[

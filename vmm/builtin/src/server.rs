@@ -112,7 +112,9 @@ impl Server {
                 };
                 self.machine = Some(Machine::restore(host, &state, memory)?);
             }
-            Command::Connect { port } => self.machine()?.connect(next("the stream")?.into(), port)?,
+            Command::Connect { port } => {
+                self.machine()?.connect(next("the stream")?.into(), port)?
+            }
             Command::Ping => {}
             Command::Precopy { is_first } => {
                 let changed = self.machine()?.changes().precopy(is_first, &next("the pipe")?)?;

@@ -69,7 +69,10 @@ impl Memory {
                 let name = format!("memory-{}", SERVERS_STARTED.fetch_add(1, Ordering::Relaxed));
                 let (path, files) = (Path::new(&name).join(MEMORY_FILE), self.stack.descriptors());
                 let files: Vec<_> = files.collect();
-                MemoryFile::Served(jailer.launch_server(name, Program::MemoryServer, &files).await?, path)
+                MemoryFile::Served(
+                    jailer.launch_server(name, Program::MemoryServer, &files).await?,
+                    path,
+                )
             }
         };
         Ok(slot.insert(file.into()).clone())

@@ -33,12 +33,15 @@ impl Overlays {
 
     /// Copies what was written before the last switch.
     pub async fn export(&self, target: &Arc<File>) -> Result<Runs, Error> {
-        let (mut files, disk_bytes, target) = (self.files().clone(), self.disk_bytes, target.clone());
+        let (mut files, disk_bytes, target) =
+            (self.files().clone(), self.disk_bytes, target.clone());
         files.pop();
         let add = move |all: Runs, file: &Arc<File>| {
             Overlay::export(file, disk_bytes, &target).map(|runs| all.union(&runs))
         };
-        blocking(move || files.iter().try_fold(Runs::default(), add)).await.during("saving the disk")
+        blocking(move || files.iter().try_fold(Runs::default(), add))
+            .await
+            .during("saving the disk")
     }
 
     pub fn commit(&self) {

@@ -11,9 +11,9 @@ use warmfork_control::launcher::Program;
 use warmfork_control::servers::{PageCommand, Region};
 use warmfork_layers::Runs;
 
+use crate::Restore;
 use crate::error::{During, Error};
 use crate::jail::{AsyncChannel, Caller, Jail, Jailer, Weakness};
-use crate::Restore;
 
 const DEVICE: &str = "/dev/userfaultfd";
 const UNPRIVILEGED_SETTING: &str = "/proc/sys/vm/unprivileged_userfaultfd";
@@ -88,9 +88,11 @@ pub(crate) fn open_userfaultfd_device() -> Option<File> {
 
 /// Why a jailed monitor cannot use userfaultfd here, if it cannot.
 pub fn userfaultfd_weakness() -> Option<Weakness> {
-    let is_for_all = || std::fs::read_to_string(UNPRIVILEGED_SETTING).is_ok_and(|it| it.trim() == "1");
+    let is_for_all =
+        || std::fs::read_to_string(UNPRIVILEGED_SETTING).is_ok_and(|it| it.trim() == "1");
     (open_userfaultfd_device().is_none() && !is_for_all()).then(|| Weakness {
-        detail: "userfaultfd is denied, so compressed memory is unpacked once, and then mapped".into(),
+        detail: "userfaultfd is denied, so compressed memory is unpacked once, and then mapped"
+            .into(),
         fix: "grant access to /dev/userfaultfd, or `sudo sysctl vm.unprivileged_userfaultfd=1`",
     })
 }

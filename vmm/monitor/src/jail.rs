@@ -14,7 +14,9 @@ use anyhow::{Context, Result};
 use rustix::process::{Gid, Resource, Rlimit, Signal, Uid, setrlimit};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
-use warmfork_control::launcher::{DISK_FILE, Launch, MEMORY_FILE, Memory, Program, STATE_FILE, Walls};
+use warmfork_control::launcher::{
+    DISK_FILE, Launch, MEMORY_FILE, Memory, Program, STATE_FILE, Walls,
+};
 
 use crate::root::Root;
 use crate::{BUILTIN_ARGUMENT, servers};

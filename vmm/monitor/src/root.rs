@@ -53,7 +53,9 @@ impl Root {
         if walls != Walls::SeccompOnly {
             mount("jail", parent_path, "tmpfs", MountFlags::NOSUID, TMPFS_OPTIONS)
                 // A kernel without huge pages knows no such option.
-                .or_else(|_| mount("jail", parent_path, "tmpfs", MountFlags::NOSUID, c"mode=755,size=0"))
+                .or_else(|_| {
+                    mount("jail", parent_path, "tmpfs", MountFlags::NOSUID, c"mode=755,size=0")
+                })
                 .context("mounting the jail's root")?;
         }
         chdir(parent_path)?;
@@ -182,7 +184,8 @@ pub fn mount_fuse_file(path: &Path, (uid, gid): Owner, more_options: &str) -> Re
     let fuse = File::options().read(true).write(true).open("/dev/fuse");
     let fuse = fuse.context("opening /dev/fuse")?;
     let (descriptor, uid, gid) = (fuse.as_raw_fd(), uid.as_raw(), gid.as_raw());
-    let options = format!("fd={descriptor},rootmode=100000,user_id={uid},group_id={gid}{more_options}");
+    let options =
+        format!("fd={descriptor},rootmode=100000,user_id={uid},group_id={gid}{more_options}");
     File::create(path)?;
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC | MountFlags::NOATIME;
     mount("warmfork", path, "fuse", flags, CString::new(options)?.as_c_str())

@@ -18,8 +18,9 @@ pub fn run(steps: &mut Steps) {
     steps.run("ruff check", || python_linter("ruff")?.args(["check", "."]).succeed());
     steps.run("ruff format", || python_linter("ruff")?.args(["format", "--check", "."]).succeed());
     steps.run("mypy", || {
-        let sources = python_files(&cargo::workspace().join("guest-agent"))?;
+        let mut sources = python_files(&cargo::workspace().join("guest-agent"))?;
         ensure!(!sources.is_empty(), "guest-agent/ holds no Python to check");
+        sources.extend(python_files(&cargo::workspace().join("examples"))?);
         python_linter("mypy")?.args(sources).succeed()
     });
     steps.run("clippy", || {

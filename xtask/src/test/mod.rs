@@ -12,6 +12,8 @@ use crate::lab::{Hardware, KernelSeries};
 use crate::{machine, say};
 use suites::Subject;
 
+/// Room for a 4 GiB guest, and for its diff.
+const FULL_LAB_MIB: u32 = 12288;
 const SECOND_CPU_MODEL: &str = "EPYC-Rome";
 /// The tests that depend most on the host's CPU and kernel.
 const CPU_TESTS: &str = "cpu::";
@@ -69,9 +71,11 @@ fn test_guests(args: &Args, subject: &Subject, steps: &mut Steps) -> Result<()> 
     if machine::has_hardware_virtualisation()? {
         steps.run("guests, on this host's KVM", || subject.test_guests_here(filter));
     } else {
-        steps.run("guests, in the lab", || subject.test_guests_in_lab(Hardware::default(), filter));
+        let memory = if args.full { FULL_LAB_MIB } else { Hardware::default().memory };
+        let hardware = Hardware { memory, ..Hardware::default() };
+        steps.run("guests, in the lab", || subject.test_guests_in_lab(hardware, filter));
     }
-    if args.full {
+    if args.full && filter.is_none_or(|filter| filter.contains(CPU_TESTS)) {
         let second_cpu = Hardware { cpu: SECOND_CPU_MODEL.into(), ..Hardware::default() };
         let older_kernel = Hardware { kernel: KernelSeries::V6_1, ..Hardware::default() };
         for (name, hardware) in [(SECOND_CPU_MODEL, second_cpu), ("Linux 6.1", older_kernel)] {

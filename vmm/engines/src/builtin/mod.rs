@@ -71,7 +71,8 @@ impl Builtin {
     async fn page_in(&self, vm: &BuiltinVm, name: &str, restore: &Restore) -> Result<Pager, Error> {
         let (action, device) = ("make memory for userfaultfd", open_userfaultfd_device());
         let device: Vec<_> = device.iter().map(AsFd::as_fd).collect();
-        let command = Command::PageMemory { memory_mib: (restore.memory.stack.size() >> 20) as u32 };
+        let command =
+            Command::PageMemory { memory_mib: (restore.memory.stack.size() >> 20) as u32 };
         match vm.monitor.call(action, &command, &device).await? {
             (Reply::Regions(regions), faults) if faults.len() == 1 => {
                 Pager::start(&self.jailer, name, regions, faults[0].as_fd(), restore).await

@@ -56,7 +56,8 @@ impl BuiltinVm {
         target: &Arc<File>,
     ) -> Result<(Reply, Runs), Error> {
         let send = async move {
-            self.command("send its pages", command, writer.as_ref().map(AsFd::as_fd).as_slice()).await
+            self.command("send its pages", command, writer.as_ref().map(AsFd::as_fd).as_slice())
+                .await
         };
         let target = target.clone();
         match tokio::join!(send, blocking(move || receive_batch(reader, &target))) {

@@ -49,14 +49,21 @@ impl Disk {
             let live = folder.create_file(DISK_FILE).during("copying the disk")?;
             let (base, scratch) = (base.clone(), jailer.scratch_file()?);
             let flat = blocking(move || FlatDisk::create(live, base, scratch)).await;
-            return Ok((Self::Flat(Arc::new(flat.during("copying the disk")?.into()), jailer.clone()), None));
+            return Ok((
+                Self::Flat(Arc::new(flat.during("copying the disk")?.into()), jailer.clone()),
+                None,
+            ));
         }
         let (overlays, overlay) = Overlays::create(jailer, base.size())?;
         let connect = || {
             let (near, far) = std::os::unix::net::UnixStream::pair()?;
             near.set_nonblocking(true)?;
-            let ((control, far_control), lifeline) = (AsyncChannel::pair()?, UnixStream::from_std(near)?);
-            io::Result::Ok((control, Server { lifeline, far_lifeline: far.into(), far_control, overlay }))
+            let ((control, far_control), lifeline) =
+                (AsyncChannel::pair()?, UnixStream::from_std(near)?);
+            io::Result::Ok((
+                control,
+                Server { lifeline, far_lifeline: far.into(), far_control, overlay },
+            ))
         };
         let (control, server) = connect().during("making a channel")?;
         Ok((Self::Served(overlays, Caller::new(control)), Some(server)))
@@ -73,9 +80,10 @@ impl Disk {
     /// Keeps the disk of a paused guest as it is now.
     pub async fn hold(&self, file: Arc<File>) -> Result<(), Error> {
         match self {
-            Self::Served(_, server) => {
-                server.call::<()>("switch overlays", &DiskCommand::Switch, &[file.as_fd()]).await.map(drop)
-            }
+            Self::Served(_, server) => server
+                .call::<()>("switch overlays", &DiskCommand::Switch, &[file.as_fd()])
+                .await
+                .map(drop),
             Self::Flat(flat, _) => with_flat(flat, move |flat| flat.hold(file.try_clone()?)).await,
         }
     }
@@ -83,7 +91,9 @@ impl Disk {
     pub async fn export(&self, target: &Arc<File>) -> Result<Runs, Error> {
         match (self, target.clone()) {
             (Self::Served(overlays, _), _) => overlays.export(target).await,
-            (Self::Flat(flat, _), target) => with_flat(flat, move |flat| flat.export(&target)).await,
+            (Self::Flat(flat, _), target) => {
+                with_flat(flat, move |flat| flat.export(&target)).await
+            }
         }
     }
 

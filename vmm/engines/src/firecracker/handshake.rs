@@ -12,7 +12,8 @@ use warmfork_control::servers::Region;
 pub(super) async fn receive(listener: UnixListener) -> io::Result<(Vec<Region>, OwnedFd)> {
     let (stream, _) = listener.accept().await?;
     let read = || {
-        let (mut bytes, mut space) = ([0; 4096], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let (mut bytes, mut space) =
+            ([0; 4096], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let parts = &mut [IoSliceMut::new(&mut bytes)];
         let length = recvmsg(&stream, parts, &mut ancillary, RecvFlags::CMSG_CLOEXEC)?.bytes;

@@ -141,11 +141,13 @@ impl Engine for Firecracker {
             return Ok(Box::new(vm));
         }
         let listener = folder.listen(PAGES_SOCKET).during("listening for the userfaultfd")?;
-        let mut vm = self.launch(&spec, folder, Some((state, Memory::Paged)), &restore.disk).await?;
+        let mut vm =
+            self.launch(&spec, folder, Some((state, Memory::Paged)), &restore.disk).await?;
         let start_pager = async {
             let received = handshake::receive(listener).await;
             let (regions, faults) = received.during("receiving the userfaultfd")?;
-            let pager = Pager::start(&self.jailer, &spec.name, regions, faults.as_fd(), &restore).await?;
+            let pager =
+                Pager::start(&self.jailer, &spec.name, regions, faults.as_fd(), &restore).await?;
             // The load itself touches the memory.
             vm.jail.depend_on_jail(Pager::NAME, pager.jail());
             Ok(pager)

@@ -75,7 +75,11 @@ impl FirecrackerVm {
 
     async fn save_while_paused(&self) -> Result<Duration, Error> {
         let spill = self.spill()?;
-        let kind = if *self.takes_diffs.get_or_init(|| spill.keeps_exact_holes()) { "Diff" } else { "Full" };
+        let kind = if *self.takes_diffs.get_or_init(|| spill.keeps_exact_holes()) {
+            "Diff"
+        } else {
+            "Full"
+        };
         let request = json!({
             "snapshot_type": kind,
             "snapshot_path": format!("{SPILL_DIR}/{SAVED_STATE}"),
@@ -87,7 +91,8 @@ impl FirecrackerVm {
 
         let stopped = Instant::now();
         api::call(&mut socket, "pause the guest", "PATCH", "/vm", &paused).await?;
-        let saved = api::call(&mut socket, "save the guest", "PUT", "/snapshot/create", &request).await;
+        let saved =
+            api::call(&mut socket, "save the guest", "PUT", "/snapshot/create", &request).await;
         let held = if saved.is_ok() { self.disk.hold(disk_file).await } else { Ok(()) };
         let resume = api::call(&mut socket, "resume the guest", "PATCH", "/vm", &resumed).await;
         let paused_for = stopped.elapsed();

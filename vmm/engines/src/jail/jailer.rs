@@ -123,7 +123,8 @@ impl Jailer {
         self.launcher.send(&request, &files).await.during("asking the launcher for a jail")?;
         drop(events_writer);
         let cgroup = self.cgroup.as_ref().map(|parent| parent.join(&launch.spec.name));
-        Jail::adopt(events, [console, log], cgroup, launch.spec.memory_limit_bytes, launch.judge).await
+        Jail::adopt(events, [console, log], cgroup, launch.spec.memory_limit_bytes, launch.judge)
+            .await
     }
 
     /// Starts one of our own servers, none of which should end by itself.

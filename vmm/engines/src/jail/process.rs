@@ -191,7 +191,8 @@ impl Jail {
     /// Opens a folder in the process's own working directory, which may be a mount of its own.
     pub(crate) fn open_folder(&self, name: &str) -> std::io::Result<File> {
         let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let folder = rustix::fs::open(format!("/proc/{}/cwd/{name}", self.pid), flags, Mode::empty())?;
+        let folder =
+            rustix::fs::open(format!("/proc/{}/cwd/{name}", self.pid), flags, Mode::empty())?;
         // Its pid was still its own if it has not ended since.
         let mut ended = [PollFd::new(&self.killer.pidfd, PollFlags::IN)];
         match poll(&mut ended, Some(&Timespec::default()))? {
@@ -222,9 +223,11 @@ impl Jail {
             stop = self.stopped() => return Err(Error::Stopped(stop)),
         };
         match result {
-            Err(error @ Error::Io { .. }) if !error.is_storage_full() => Err(tokio::time::timeout(EXIT_LAG, self.stopped())
-                .await
-                .map_or(error, Error::Stopped)),
+            Err(error @ Error::Io { .. }) if !error.is_storage_full() => {
+                Err(tokio::time::timeout(EXIT_LAG, self.stopped())
+                    .await
+                    .map_or(error, Error::Stopped))
+            }
             other => other,
         }
     }

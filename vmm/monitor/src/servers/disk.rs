@@ -50,7 +50,9 @@ fn obey(control: &Channel, disk: &Mutex<CowDisk>) -> io::Result<()> {
         let done = match command {
             DiskCommand::Switch => (files.next().ok_or(io::ErrorKind::NotFound.into()))
                 .and_then(|overlay| lock(disk).switch_to(overlay.into())),
-            DiskCommand::Rebase => Stack::receive(&mut files).and_then(|base| lock(disk).rebase(base)),
+            DiskCommand::Rebase => {
+                Stack::receive(&mut files).and_then(|base| lock(disk).rebase(base))
+            }
         };
         control.send(&done.map_err(|error| error.to_string()), &[])?;
     }

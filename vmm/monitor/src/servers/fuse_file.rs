@@ -8,8 +8,8 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::Result;
 use fuser::{
     Config, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, INodeNo, KernelConfig,
-    LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyOpen, ReplyWrite, Request, Session,
-    SessionACL, WriteFlags,
+    LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyOpen, ReplyWrite, Request,
+    Session, SessionACL, WriteFlags,
 };
 use warmfork_layers::BLOCK_BYTES;
 
@@ -81,7 +81,8 @@ impl<C: Content> Filesystem for FuseFile<C> {
 
     fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
         // The session has made its thread by now, and no guest has run yet.
-        self.confined.call_once(|| super::install_filter(&[]).expect("installing the seccomp filter"));
+        self.confined
+            .call_once(|| super::install_filter(&[]).expect("installing the seccomp filter"));
         reply.opened(FileHandle(0), C::OPEN_FLAGS);
     }
 

@@ -45,7 +45,11 @@ const ALLOWED_CALLS: &[libc::c_long] = &[
 ];
 
 /// Makes this process the server `name`, which has only `files` and ends when `serve` does.
-fn become_server(name: &CStr, files: Vec<OwnedFd>, serve: impl FnOnce(Vec<OwnedFd>) -> Result<()>) -> ! {
+fn become_server(
+    name: &CStr,
+    files: Vec<OwnedFd>,
+    serve: impl FnOnce(Vec<OwnedFd>) -> Result<()>,
+) -> ! {
     close_all_but(&files);
     let _ = rustix::thread::set_name(name);
     // The first byte in a large buffer would otherwise cost 2 MiB.
@@ -64,7 +68,8 @@ fn exit(status: libc::c_int) -> ! {
 
 /// With no `exec` to do it, this is what drops the launcher's descriptors, other jails' included.
 fn close_all_but(files: &[OwnedFd]) {
-    let mut kept: Vec<_> = files.iter().map(AsRawFd::as_raw_fd).chain([libc::STDERR_FILENO]).collect();
+    let mut kept: Vec<_> =
+        files.iter().map(AsRawFd::as_raw_fd).chain([libc::STDERR_FILENO]).collect();
     kept.sort_unstable();
     let mut first = 0;
     for end in kept.into_iter().map(|descriptor| descriptor as u32).chain([u32::MAX]) {

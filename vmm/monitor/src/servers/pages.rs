@@ -43,7 +43,8 @@ struct Server<'a> {
 impl Server<'_> {
     fn serve(&mut self, control: &Channel) -> Result<()> {
         loop {
-            let mut polled = [PollFd::new(control, PollFlags::IN), PollFd::new(&self.faults, PollFlags::IN)];
+            let mut polled =
+                [PollFd::new(control, PollFlags::IN), PollFd::new(&self.faults, PollFlags::IN)];
             retry_on_intr(|| poll(&mut polled, None))?;
             if !polled[0].revents().is_empty() {
                 let pages: &[u32] = match control.receive()? {
@@ -86,7 +87,8 @@ impl Server<'_> {
         let dst = address.context("a page outside the guest's memory")?;
         let mut page = [0; BLOCK_BYTES as usize];
         self.memory.read_at(&mut page, offset).context("reading a page")?;
-        let mut copy = uffdio_copy { dst, src: page.as_ptr() as u64, len: BLOCK_BYTES, mode: 0, copy: 0 };
+        let mut copy =
+            uffdio_copy { dst, src: page.as_ptr() as u64, len: BLOCK_BYTES, mode: 0, copy: 0 };
         // SAFETY: this request reads `page` and writes `copy`; `dst` is in another process.
         while unsafe { libc::ioctl(self.faults.as_raw_fd(), UFFDIO_COPY.into(), &mut copy) } != 0 {
             match Errno::from_io_error(&io::Error::last_os_error()) {

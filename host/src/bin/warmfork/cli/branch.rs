@@ -40,7 +40,8 @@ impl Branch {
             "measure_diff": self.measure_diff, "durable": self.durable, "wait": !self.no_wait,
         });
         let Target { id, json, daemon } = self.target;
-        let snapshot: Snapshot = daemon.call(Method::POST, &["sandboxes", &id, "branch"], Some(body))?;
+        let snapshot: Snapshot =
+            daemon.call(Method::POST, &["sandboxes", &id, "branch"], Some(body))?;
         snapshot.warning.iter().for_each(text::note);
         text::json_or_line(json, &snapshot, &snapshot.tag).map(|()| 0)
     }
@@ -73,7 +74,8 @@ pub struct Target {
 
 impl Target {
     pub fn change(self, verb: &str, body: Option<Value>) -> Result<u8> {
-        let sandbox: Sandbox = self.daemon.call(Method::POST, &["sandboxes", &self.id, verb], body)?;
+        let sandbox: Sandbox =
+            self.daemon.call(Method::POST, &["sandboxes", &self.id, verb], body)?;
         text::json_or_line(self.json, &sandbox, &sandbox.id).map(|()| 0)
     }
 }

@@ -38,7 +38,8 @@ impl Tree {
             },
         };
         // Each with what precedes its own line, and the lines below it.
-        let mut waiting: Vec<_> = roots.into_iter().rev().map(|root| (root, String::new(), String::new())).collect();
+        let mut waiting: Vec<_> =
+            roots.into_iter().rev().map(|root| (root, String::new(), String::new())).collect();
         let mut rows = Vec::new();
         while let Some((snapshot, lead, indent)) = waiting.pop() {
             rows.push([
@@ -61,7 +62,12 @@ impl Tree {
 fn remarks(snapshot: &Snapshot) -> String {
     let linked = snapshot.parent_tag.as_ref().map(|_| "linked");
     let unsynced = (snapshot.bootable && !snapshot.durable).then_some("not yet durable");
-    [snapshot.status.as_str()].into_iter().chain(linked).chain(unsynced).collect::<Vec<_>>().join(", ")
+    [snapshot.status.as_str()]
+        .into_iter()
+        .chain(linked)
+        .chain(unsynced)
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 #[derive(clap::Args)]
@@ -76,7 +82,9 @@ impl Info {
     pub async fn run(self, config: Config) -> Result<u8> {
         let detail: Value = match self.daemon.is_named() {
             true => self.daemon.call(Method::GET, &["snapshots", &self.tag, "info"], None)?,
-            false => json!(SnapshotDetail::from(Snapshots::open(&config).await?.detail(&self.tag).await?)),
+            false => json!(SnapshotDetail::from(
+                Snapshots::open(&config).await?.detail(&self.tag).await?
+            )),
         };
         text::json(&detail).map(|()| 0)
     }
@@ -135,10 +143,14 @@ impl Rmi {
         let mut status = 0;
         for tag in &self.tags {
             let result = match &local {
-                Some(store) if self.cascade => store.delete_cascade(tag).await.map(drop).map_err(Into::into),
+                Some(store) if self.cascade => {
+                    store.delete_cascade(tag).await.map(drop).map_err(Into::into)
+                }
                 Some(store) if self.force => store.delete_force(tag).await.map_err(Into::into),
                 Some(store) => store.delete(tag).await.map_err(Into::into),
-                None => self.daemon.call_with_query(Method::DELETE, &["snapshots", tag], &query, None),
+                None => {
+                    self.daemon.call_with_query(Method::DELETE, &["snapshots", tag], &query, None)
+                }
             };
             status |= deletion_status(tag, result);
         }

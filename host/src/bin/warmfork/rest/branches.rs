@@ -68,7 +68,11 @@ pub async fn branch(
 /// Gives a sandbox a snapshot's memory and disk, under the same id.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/rollback", params(("id" = String, Path)), request_body = RollbackRequest,
     responses((status = 200, body = Sandbox), (status = "default", body = ErrorBody)))]
-pub async fn rollback(daemon: Shared, id: Name, request: Body<RollbackRequest>) -> Reply<Json<Sandbox>> {
+pub async fn rollback(
+    daemon: Shared,
+    id: Name,
+    request: Body<RollbackRequest>,
+) -> Reply<Json<Sandbox>> {
     let (Json(request), sandbox) = (request?, daemon.controller.sandbox(&id?)?);
     sandbox.rollback(&request.tag).await?;
     Ok(Json((&sandbox).into()))

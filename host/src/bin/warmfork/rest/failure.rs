@@ -43,12 +43,20 @@ impl From<warmfork::Error> for Failure {
     fn from(error: warmfork::Error) -> Self {
         let status = match error.code() {
             ErrorCode::InvalidArgument => StatusCode::BAD_REQUEST,
-            ErrorCode::SnapshotNotFound | ErrorCode::SandboxNotFound | ErrorCode::WorkspaceNotFound => StatusCode::NOT_FOUND,
+            ErrorCode::SnapshotNotFound
+            | ErrorCode::SandboxNotFound
+            | ErrorCode::WorkspaceNotFound => StatusCode::NOT_FOUND,
             ErrorCode::SnapshotExists
             | ErrorCode::SnapshotDamaged
             | ErrorCode::SnapshotIncompatible
             | ErrorCode::SandboxStopped
-| ErrorCode::SnapshotWriting | ErrorCode::SnapshotHasDependents | ErrorCode::SandboxPaused | ErrorCode::CallInterrupted | ErrorCode::WorkspaceExists | ErrorCode::WorkspaceBusy | ErrorCode::RenewalFailed => StatusCode::CONFLICT,
+            | ErrorCode::SnapshotWriting
+            | ErrorCode::SnapshotHasDependents
+            | ErrorCode::SandboxPaused
+            | ErrorCode::CallInterrupted
+            | ErrorCode::WorkspaceExists
+            | ErrorCode::WorkspaceBusy
+            | ErrorCode::RenewalFailed => StatusCode::CONFLICT,
             ErrorCode::StorageFull => StatusCode::INSUFFICIENT_STORAGE,
             ErrorCode::BuildFailed => StatusCode::UNPROCESSABLE_ENTITY,
             ErrorCode::TooManyCalls => StatusCode::TOO_MANY_REQUESTS,

@@ -40,7 +40,9 @@ pub async fn create(
     build = request.preload.into_iter().fold(build, Build::preload);
     let built = daemon.controller.build(build).await.map_err(|error| match error.code() {
         // forkd answers 400 here, and 409 for a branch.
-        ErrorCode::SnapshotExists | ErrorCode::SnapshotWriting => Failure::from(error).with_status(StatusCode::BAD_REQUEST),
+        ErrorCode::SnapshotExists | ErrorCode::SnapshotWriting => {
+            Failure::from(error).with_status(StatusCode::BAD_REQUEST)
+        }
         _ => error.into(),
     })?;
     let warning = request
@@ -77,7 +79,11 @@ pub async fn delete(
 /// Copies a snapshot, with all its layers in one. The copy has no parent.
 #[utoipa::path(post, path = "/v1/snapshots/{tag}/compact", params(("tag" = String, Path)), request_body = CompactSnapshot,
     responses((status = 200, body = Snapshot), (status = "default", body = ErrorBody)))]
-pub async fn compact(daemon: Shared, tag: Name, request: Body<CompactSnapshot>) -> Reply<Json<Snapshot>> {
+pub async fn compact(
+    daemon: Shared,
+    tag: Name,
+    request: Body<CompactSnapshot>,
+) -> Reply<Json<Snapshot>> {
     let (tag, Json(request)) = (tag?.0, request?);
     let compact = Compact::new(tag, request.to).compress(request.compress);
     Ok(Json(daemon.controller.snapshots().compact(compact).await?.into()))

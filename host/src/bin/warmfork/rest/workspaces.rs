@@ -19,7 +19,10 @@ pub async fn list(daemon: Shared) -> Reply<Json<Vec<Workspace>>> {
 /// Forks one sandbox, and names it.
 #[utoipa::path(post, path = "/v1/workspaces", operation_id = "create_workspace", request_body = CreateWorkspace,
     responses((status = 201, body = Workspace), (status = "default", body = ErrorBody)))]
-pub async fn create(daemon: Shared, request: Body<CreateWorkspace>) -> Reply<(StatusCode, Json<Workspace>)> {
+pub async fn create(
+    daemon: Shared,
+    request: Body<CreateWorkspace>,
+) -> Reply<(StatusCode, Json<Workspace>)> {
     let Json(CreateWorkspace { name, snapshot_tag, memory_limit_mib }) = request?;
     let fork = memory_limit_mib.into_iter().fold(Fork::new(snapshot_tag), Fork::memory_limit_mib);
     Ok((StatusCode::CREATED, Json(daemon.controller.create_workspace(&name, fork).await?.into())))
@@ -36,13 +39,22 @@ pub async fn get(daemon: Shared, name: Name) -> Reply<Json<Workspace>> {
 #[utoipa::path(post, path = "/v1/workspaces/{name}/suspend", operation_id = "suspend_workspace",
     params(("name" = String, Path)), request_body = SuspendWorkspace,
     responses((status = 200, body = Workspace), (status = "default", body = ErrorBody)))]
-pub async fn suspend(daemon: Shared, name: Name, request: Body<SuspendWorkspace>) -> Reply<Json<Workspace>> {
+pub async fn suspend(
+    daemon: Shared,
+    name: Name,
+    request: Body<SuspendWorkspace>,
+) -> Reply<Json<Workspace>> {
     let (name, controller) = (name?.0, daemon.controller.clone());
     let mode = if request?.diff { BranchMode::Diff } else { BranchMode::Full };
     // A caller's mistake is told before the daemon's load is.
-    let is_running = matches!(controller.workspace(&name).await?.status, WorkspaceStatus::Running(_));
+    let is_running =
+        matches!(controller.workspace(&name).await?.status, WorkspaceStatus::Running(_));
     let suspended = async move { controller.suspend_workspace(&name, mode).await };
-    let workspace = if is_running { in_slot(daemon.branch_slot()?, suspended).await? } else { suspended.await? };
+    let workspace = if is_running {
+        in_slot(daemon.branch_slot()?, suspended).await?
+    } else {
+        suspended.await?
+    };
     Ok(Json(workspace.into()))
 }
 

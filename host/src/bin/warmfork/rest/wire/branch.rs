@@ -51,7 +51,9 @@ impl BranchRequest {
             (None, true, true) => return Err("give `diff` or `live`, not both"),
         };
         if self.measure_diff && mode != BranchMode::Full {
-            return Err("`measure_diff` is for a full branch; a diff or live one is always measured");
+            return Err(
+                "`measure_diff` is for a full branch; a diff or live one is always measured",
+            );
         }
         if !self.wait && mode != BranchMode::Live {
             return Err("`wait: false` needs the mode `live`");

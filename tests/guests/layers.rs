@@ -1,0 +1,142 @@
+//! What a branch stores, and what its children share.
+
+use std::fs::{self, File};
+
+use serde_json::json;
+use warmfork_layers::sparse;
+use warmfork_tests::{Finish, Sandbox, assert_fields, scaled, size};
+
+use crate::world::World;
+
+const MIB: u64 = 1 << 20;
+
+pub fn a_branch_stores_only_what_changed(world: &World) {
+    let source = world.sandbox();
+    source.python("kept, zeros = np.arange(1 << 20), np.ones(1 << 20); zeros[:] = 0");
+    source.sh("head -c 1M /dev/zero > /srv/zeros; yes | head -c 2M > /srv/text; sync");
+    let first = source.branch();
+    source.python("kept[:1 << 17] += 1");
+    let second = source.branch();
+
+    let changed = |tag: &str, what: &str| world.info(tag)[what].as_u64().unwrap();
+    assert!((16 * MIB..48 * MIB).contains(&changed(&first, "memory_changed_bytes")));
+    assert!((3 * MIB..4 * MIB).contains(&changed(&first, "disk_changed_bytes")));
+    assert!((MIB..8 * MIB).contains(&changed(&second, "memory_changed_bytes")));
+    assert!(changed(&second, "disk_changed_bytes") < MIB / 4);
+    for (role, zeros) in [("memory", 7 * MIB), ("disk", MIB)] {
+        let (base, layers) = (world.files(&world.python(), role), world.files(&first, role));
+        assert_eq!((layers.len(), &layers[0]), (2, &base[0]));
+        assert!(world.files(&second, role).starts_with(&layers));
+        assert_eq!(layers[1].file_name().unwrap().len(), 64, "it is named by its digest");
+        let layer = File::open(&layers[1]).unwrap();
+        assert!(layer.metadata().unwrap().permissions().readonly());
+        let stored = sparse::extents(&layer).unwrap().bytes();
+        assert!(
+            stored + zeros <= changed(&first, &format!("{role}_changed_bytes")),
+            "{role}: {stored}"
+        );
+    }
+    let child = world.daemon().fork(&second);
+    assert_eq!(
+        child.python("int(kept[0]), int(kept[-1]), bool(zeros.any())"),
+        "(1, 1048575, False)"
+    );
+    child.sh("echo 3 > /proc/sys/vm/drop_caches; cmp -n 1M /srv/zeros /dev/zero; yes | cmp -n 2M /srv/text");
+    world.delete_snapshots(&[&first, &second]);
+}
+
+pub fn children_of_layers_share_clean_pages(world: &World) {
+    let source = world.sandbox();
+    source.python("first = np.arange(1 << 20)");
+    let lower = source.branch();
+    source.python("second = np.arange(1 << 20)");
+    let tag = source.branch();
+    world.delete_snapshots(&[&lower]);
+    // The first to touch a page may have to wait for it, and KVM then gives it a private copy.
+    let children = world.daemon().fork_many(&tag, 3);
+    for child in &children {
+        assert_eq!(child.python("bool((first[::512] == second[::512]).all())"), "True");
+    }
+    let totals = fs::read_to_string(format!("/proc/{}/smaps_rollup", children[2].pid())).unwrap();
+    let kib = |name: &str| -> u64 {
+        let line = totals.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+        line.split_whitespace().next().unwrap().parse().unwrap()
+    };
+    assert!(kib("Shared_Clean:") + kib("Shared_Dirty:") > 16 << 10, "{totals}");
+    assert!(kib("Anonymous:") < 12 << 10, "{totals}");
+    world.delete_snapshots(&[&tag]);
+}
+
+pub fn memory_above_the_hole_survives_a_diff(world: &World) {
+    // Linux takes from above the hole first, so even the small size uses both sides.
+    let ((memory_mib, filled_mib), tag) = (size((3200, 160), (4096, 3584)), world.tag("large"));
+    let memory = memory_mib.to_string();
+    world.warmfork(&["build", "--tag", &tag, "--memory", &memory, "--vcpus", "1"]).finish().ok();
+    let python = |sandbox: &Sandbox, code: &str| {
+        let reply =
+            sandbox.post("eval", json!({"code": code, "timeout_secs": scaled(170)})).json(200);
+        assert_fields!(reply, {"error": null});
+        reply["result"].clone()
+    };
+    let source = world.daemon().fork(&tag);
+    python(&source, &format!("import zlib; words = np.arange({filled_mib} << 17, dtype='u8')"));
+    let filled = source.branch();
+    python(&source, "words[::51200] += 1");
+    let reply = source.post("branch", json!({"mode": "diff"})).json(201);
+    let one_percent = filled_mib * MIB / 100;
+    let stored = reply["diff_physical_bytes"].as_u64().unwrap();
+    assert!((one_percent..one_percent + 16 * MIB).contains(&stored), "{reply}");
+    let (hash, changed) = (python(&source, "zlib.crc32(words)"), reply["tag"].as_str().unwrap());
+    drop(source);
+    assert_eq!(python(&world.daemon().fork(changed), "zlib.crc32(words)"), hash);
+    world.delete_snapshots(&[changed, &filled, &tag]);
+}
+
+/// What each of some pages and disk blocks is filled with.
+type Model = [[u8; 16]; 2];
+
+const SET_UP: &str = "\
+import mmap, os
+memory, block = mmap.mmap(-1, 16 << 12, mmap.MAP_PRIVATE), mmap.mmap(-1, 4096)
+disk = os.open('/srv/blocks', os.O_RDWR | os.O_CREAT | os.O_DIRECT)
+os.ftruncate(disk, 16 << 12)
+def write(side, at, byte):
+    block[:] = bytes([byte]) * 4096
+    if side: os.pwrite(disk, block, at << 12)
+    else: memory[at << 12:at + 1 << 12] = block
+def read():
+    on_disk = [os.preadv(disk, [block], at << 12) and block[:] for at in range(16)]
+    in_memory = [memory[at << 12:at + 1 << 12] for at in range(16)]
+    return [[page[0] if page == page[:1] * 4096 else -1 for page in side] for side in (in_memory, on_disk)]";
+
+pub fn random_steps_agree_with_a_model(world: &World) {
+    let mut random = fastrand::Rng::with_seed(3);
+    let mut sandboxes = vec![(world.sandbox(), Model::default())];
+    sandboxes[0].0.python(SET_UP);
+    let mut tags = vec![(sandboxes[0].0.branch(), Model::default())];
+    for step in 0..size(12, 40) {
+        let (which, (tag, tagged)) =
+            (random.usize(..sandboxes.len()), random.choice(&tags).unwrap().clone());
+        let (sandbox, model) = &mut sandboxes[which];
+        let (side, at, byte) = (random.usize(..2), random.usize(..16), random.u8(..3));
+        model[side][at] = byte;
+        sandbox.python(&format!("write({side}, {at}, {byte})"));
+        match random.u8(..6) {
+            0 | 1 => tags.push((sandbox.branch(), *model)),
+            2 => *model = (sandbox.rollback(&tag), tagged).1,
+            3 => {
+                sandboxes.truncate(2);
+                sandboxes.push((world.daemon().fork(&tag), tagged));
+            }
+            4 if tags.len() > 1 => {
+                world.delete_snapshots(&[&tag]);
+                tags.retain(|(kept, _)| *kept != tag);
+            }
+            _ => drop(["pause", "resume"].map(|verb| sandbox.post(verb, json!({})).json(200))),
+        }
+        for (sandbox, model) in &sandboxes {
+            assert_eq!(sandbox.python("read()"), format!("{model:?}"), "after step {step}");
+        }
+    }
+    tags.iter().for_each(|(tag, _)| world.delete_snapshots(&[tag]));
+}

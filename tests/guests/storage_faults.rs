@@ -1,0 +1,131 @@
+//! A branch that fails loses nothing, and a snapshot that cannot run says why.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{FallocateFlags, fallocate, statvfs};
+use rustix::process::Signal;
+use serde_json::json;
+use warmfork_layers::Runs;
+use warmfork_snapshots::{Base, Captured, Change, Machine, Naming, Store};
+use warmfork_tests::{Daemon, assert_fields, eventually, is_alive, stored_bytes};
+
+use crate::world::{World, needs_the_lab};
+
+pub fn a_full_disk_fails_only_the_branch(world: &World) {
+    needs_the_lab();
+    let (daemon, source, tag) = (world.daemon(), world.sandbox(), world.tag("too-large"));
+    source.python("x = 'old'");
+    let old = source.branch_with(json!({"durable": true}));
+    source.python("x = 'new'; large = np.arange(3 << 20); open('/srv/note', 'w').write('new')");
+    source.sh("sync");
+
+    let filler = tempfile::tempfile_in(world.data_dir()).unwrap();
+    let free = statvfs(world.data_dir()).unwrap();
+    let mut filled = 0;
+    // Until nothing is left, whatever the filesystem keeps for itself, and then 8 MiB are given back.
+    for step in [free.f_bavail * free.f_frsize / 8, 64 << 20, 1 << 20] {
+        while fallocate(&filler, FallocateFlags::empty(), filled, step).is_ok() {
+            filled += step;
+        }
+        filler.set_len(filled).unwrap();
+    }
+    filler.set_len(filled - (8 << 20)).and_then(|()| filler.sync_all()).unwrap();
+    let failed = ["branch", "pause"].map(|verb| source.post(verb, json!({"tag": tag})));
+    let (listed, unwaited) =
+        (world.listed(&tag), json!({"tag": tag, "mode": "live", "wait": false}));
+    let unwaited = source.post("branch", unwaited);
+    let synced = daemon.post(&format!("/v1/snapshots/{tag}/sync"), json!({}));
+    drop(filler);
+
+    failed.iter().for_each(|reply| reply.refuses(507, "storage_full", "No space left"));
+    assert_eq!(listed, None);
+    if world.engine == "firecracker" {
+        // It answers before it has stored anything.
+        assert_fields!(unwaited.json(202), {"status": "writing"});
+        synced.refuses(409, "snapshot_damaged", "No space left");
+        assert_fields!(world.listed(&tag).unwrap(), {"status": "failed", "bootable": false});
+    } else {
+        unwaited.refuses(507, "storage_full", "No space left");
+    }
+    assert_eq!([source.python("x"), daemon.fork(&old).python("x")], ["'new'", "'old'"]);
+
+    // What the failed ones would have held is in the next.
+    source.branch_with(json!({"tag": tag}));
+    let child = daemon.fork(&tag);
+    assert_eq!(
+        child.python("x, bool((large[::512] == np.arange(0, 3 << 20, 512)).all())"),
+        "('new', True)"
+    );
+    assert_eq!(child.sh("echo 3 > /proc/sys/vm/drop_caches; cat /srv/note"), "new");
+    world.delete_snapshots(&[&old, &tag]);
+}
+
+pub fn a_daemon_killed_in_a_branch_leaves_whole_tags(world: &World) {
+    let (root, half) = (world.python(), world.tag("half"));
+    let (before, doomed) =
+        (world.footprint(), Daemon::start(&mut Daemon::command(world.data_dir())));
+    let source = doomed.fork(&root);
+    source.python("x = 'old'");
+    let old = source.branch_with(json!({"durable": true}));
+    source.python("large = np.arange(6 << 20)");
+    let other = doomed.fork(&old);
+    other.python("x = 'recent'; large = np.arange(3 << 20)");
+
+    let body = json!({"tag": half}).to_string();
+    // Answered, but not yet hashed or synced, if the kill is quick.
+    let recent = other.branch();
+    let stored = stored_bytes(world.data_dir());
+    let _request = doomed.begin(
+        "POST",
+        &format!("{}/branch", source.path()),
+        &["Content-Type: application/json"],
+        &body,
+    );
+    while stored_bytes(world.data_dir()) < stored + (1 << 20) {
+        assert!(is_alive(source.pid()));
+    }
+    doomed.stop(Signal::KILL);
+
+    let next = Daemon::start(&mut Daemon::command(world.data_dir()));
+    assert_eq!(world.listed(&half), None);
+    eventually("it is durable", || world.listed(&recent).unwrap()["durable"] == true);
+    assert_eq!([&old, &recent].map(|tag| next.fork(tag).python("x")), ["'old'", "'recent'"]);
+    drop(next);
+    world.delete_snapshots(&[&old, &recent]);
+    world.await_nothing_since(&before);
+}
+
+pub fn a_mismatch_is_named_before_launch(world: &World) {
+    let (root, tag) = (world.python(), world.tag("foreign"));
+    let store = Store::open(world.data_dir()).unwrap();
+    let base = std::sync::Arc::new(store.snapshot(&root).unwrap());
+    type Alteration = fn(&mut Machine);
+    let changes: [(Alteration, &str); 4] = [
+        (|machine| machine.engine_version = "9.9.9".into(), "9.9.9"),
+        (|machine| machine.cpu.vendor = "OtherVendor".into(), "OtherVendor"),
+        (|machine| machine.cpu.features.fill(u32::MAX), "features"),
+        (|machine| machine.agent_protocol = 99, "protocol 99"),
+    ];
+    let sandbox = world.sandbox();
+    for (change, cause) in changes {
+        let mut machine = base.summary.machine.clone();
+        change(&mut machine);
+        let (state, origin) = (store.draft(0).unwrap(), base.summary.origin.clone());
+        state.file().write_all_at(&fs::read(base.contents.state.path()).unwrap(), 0).unwrap();
+        let [memory, disk] =
+            [(); 2].map(|()| Change { draft: store.draft(0).unwrap(), runs: Runs::default() });
+        let captured =
+            Captured { origin, machine, base: Base::Snapshot(base.clone()), state, memory, disk };
+        store.publish(&Naming::durable(&tag), captured).unwrap();
+
+        let before = world.footprint();
+        let fork = world.daemon().post("/v1/sandboxes", json!({"snapshot_tag": tag}));
+        for reply in [fork, sandbox.post("rollback", json!({"tag": tag}))] {
+            reply.refuses(409, "snapshot_incompatible", cause);
+        }
+        world.assert_nothing_since(&before);
+        world.delete_snapshots(&[&tag]);
+    }
+    assert_eq!(sandbox.python("6 * 7"), "42");
+}
