@@ -9,7 +9,7 @@ use crate::api::Client;
 use crate::measures::{Trial, timed};
 use crate::report::{Figure, median};
 
-/// How many sources each size of pause is the median of.
+/// How many sources the pause of a quiet guest is the median of.
 const PAUSES: usize = 3;
 /// 64 MiB of them, so that no page is zero or like another.
 const DIRTY_WORDS: u64 = 8 << 20;
@@ -79,13 +79,19 @@ pub fn branch(trial: &mut Trial) -> Result<()> {
 
 pub fn pause_by_dirty_size(trial: &mut Trial) -> Result<()> {
     let mut client = Client::connect(trial.target)?;
-    let cases = [(Figure::Pause16, 16), (Figure::Pause256, 256), (Figure::PauseBusy, 64)];
+    let cases = [
+        (Figure::Pause16, 16),
+        (Figure::Pause256, 256),
+        (Figure::Busy16, 16),
+        (Figure::Busy256, 256),
+    ];
     for (figure, mib) in cases {
         let mut pauses = Vec::new();
-        for _ in 0..PAUSES {
+        let is_busy = matches!(figure, Figure::Busy16 | Figure::Busy256);
+        for _ in 0..if is_busy { 1 } else { PAUSES } {
             let source = dirty_source(trial, &mut client, mib << 17)?;
             trial.settle()?;
-            if figure == Figure::PauseBusy {
+            if is_busy {
                 client.expect(&source, START_REWRITING, "None")?;
             }
             let (tag, pause) = trial.branch(&mut client, &source)?;

@@ -14,7 +14,7 @@
 //! | `memory` | the host's growth per child, from before `fan25` until it has settled after it |
 //! | `pause` | the `pause_ms` of a diff branch, 64 MiB dirty, checked against a guest's heartbeat |
 //! | `branch` | the request for such a branch, to the answer of the new snapshot's first child |
-//! | `dirty` | warmfork only: `pause` with 16 MiB dirty, with 256 MiB, and with 64 MiB that the guest rewrites without end |
+//! | `dirty` | warmfork only: `pause` with 16 and with 256 MiB dirty, in a quiet guest and in a busy one that rewrites them without end |
 //! | `tree` | warmfork only: `first` for the root and the leaf of a chain 100 deep, and the store's growth over the bytes that differ from link to link |
 //!
 //! - In one run the first four are each the median of seven children. One child before them is

@@ -21,7 +21,8 @@ pub enum Figure {
     Branch,
     Pause16,
     Pause256,
-    PauseBusy,
+    Busy16,
+    Busy256,
     Root,
     Leaf,
     LeafCold,
@@ -42,7 +43,7 @@ impl Figure {
             Self::Memory => Measure::Memory,
             Self::Pause | Self::Heartbeat => Measure::Pause,
             Self::Branch => Measure::Branch,
-            Self::Pause16 | Self::Pause256 | Self::PauseBusy => Measure::Dirty,
+            Self::Pause16 | Self::Pause256 | Self::Busy16 | Self::Busy256 => Measure::Dirty,
             Self::Root | Self::Leaf | Self::LeafCold | Self::Changed | Self::Stored => {
                 Measure::Tree
             }

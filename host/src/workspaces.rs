@@ -31,6 +31,8 @@ pub struct Workspace {
     pub last_active: SystemTime,
     /// The snapshot of its last suspension.
     pub state_tag: Option<String>,
+    /// Whether a request is changing it, so that another would be refused.
+    pub is_busy: bool,
 }
 
 /// Whether a workspace runs.
@@ -53,6 +55,7 @@ struct Record {
     created_at_unix: u64,
     last_active_unix: u64,
     sandbox_id: Option<String>,
+    was_suspended: bool,
 }
 
 /// Keeps other changes from one workspace until it is dropped.
@@ -69,20 +72,23 @@ impl Controller {
     pub async fn workspaces(&self) -> Result<Vec<Workspace>, Error> {
         let mut all = Vec::new();
         for (name, body) in self.0.snapshots.with_store(|store| store.records(RECORD_KIND)).await? {
-            all.push(self.describe_workspace(&name, &Record::decode(&name, &body)?).await?);
+            match Record::decode(&name, &body) {
+                Ok(record) => all.push(self.observe_workspace(&name, &record).await?),
+                Err(error) => tracing::warn!("{error}"),
+            }
         }
         Ok(all)
     }
 
     /// The workspace with this name.
     pub async fn workspace(&self, name: &str) -> Result<Workspace, Error> {
-        self.describe_workspace(name, &self.read_record(name).await?).await
+        self.observe_workspace(name, &self.read_record(name).await?).await
     }
 
     /// Forks one sandbox, and names it.
     pub async fn create_workspace(&self, name: &str, fork: Fork) -> Result<Workspace, Error> {
         self.change_workspace(name, async |controller, name| {
-            if controller.read_record(&name).await.is_ok() {
+            if !controller.read_record(&name).await.is_err_and(is_not_found) {
                 return Err(Error::new(
                     ErrorCode::WorkspaceExists,
                     format!("workspace {name} already exists"),
@@ -95,6 +101,7 @@ impl Controller {
                 created_at_unix: now(),
                 last_active_unix: 0,
                 sandbox_id: None,
+                was_suspended: false,
             };
             controller.start_workspace(&name, record, fork).await
         })
@@ -122,7 +129,7 @@ impl Controller {
             );
             sandbox.resume().await?;
             sandbox.end_as_snapshot(naming, mode, record.mark()).await?;
-            record.sandbox_id = None;
+            (record.sandbox_id, record.was_suspended) = (None, true);
             controller.write_record(&name, record).await
         })
         .await
@@ -137,9 +144,9 @@ impl Controller {
                     (WorkspaceStatus::Running(_), _) => {
                         return Err(Error::invalid(format!("workspace {name} is already running")));
                     }
-                    (WorkspaceStatus::Suspended, None) => {
+                    (_, None) if record.was_suspended => {
                         let message = format!(
-                            "snapshot {}, the state of workspace {name}, was deleted",
+                            "snapshot {}, the state of workspace {name}, is gone or damaged",
                             state_tag(&name)
                         );
                         return Err(Error::new(ErrorCode::SnapshotNotFound, message));
@@ -158,11 +165,17 @@ impl Controller {
     /// Deletes it, with its sandbox and its state tag, but never the snapshot that it began as.
     pub async fn delete_workspace(&self, name: &str) -> Result<(), Error> {
         self.change_workspace(name, async |controller, name| {
-            let (record, snapshots) =
-                (controller.read_record(&name).await?, controller.snapshots());
-            controller.delete_sandbox_of(&record).await;
-            if controller.state_id(&name, &record).await?.is_some() {
-                snapshots.remove(state_tag(&name), Dependents::Unlink).await?;
+            let snapshots = controller.snapshots();
+            match controller.read_record(&name).await {
+                Ok(record) => {
+                    controller.delete_sandbox_of(&record).await;
+                    if controller.state_id(&name, &record).await?.is_some() {
+                        snapshots.remove(state_tag(&name), Dependents::Unlink).await?;
+                    }
+                }
+                // An unreadable record can be deleted too.
+                Err(error) if error.code() == ErrorCode::SnapshotDamaged => {}
+                Err(error) => return Err(error),
             }
             snapshots.with_store(move |store| store.set_record(RECORD_KIND, &name, None)).await
         })
@@ -230,6 +243,17 @@ impl Controller {
         }
     }
 
+    /// As a caller who is not changing it sees it.
+    async fn observe_workspace(&self, name: &str, record: &Record) -> Result<Workspace, Error> {
+        let is_busy = lock(&self.0.busy_workspaces).contains(name);
+        let mut workspace = Workspace { is_busy, ..self.describe_workspace(name, record).await? };
+        // A suspension deletes the sandbox just before it writes the record.
+        if is_busy && workspace.status == WorkspaceStatus::Stale {
+            workspace.status = WorkspaceStatus::Suspended;
+        }
+        Ok(workspace)
+    }
+
     async fn describe_workspace(&self, name: &str, record: &Record) -> Result<Workspace, Error> {
         Ok(Workspace {
             id: record.id.clone(),
@@ -239,6 +263,7 @@ impl Controller {
             created_at: UNIX_EPOCH + Duration::from_secs(record.created_at_unix),
             last_active: UNIX_EPOCH + Duration::from_secs(record.last_active_unix),
             state_tag: self.state_id(name, record).await?.map(|_| state_tag(name)),
+            is_busy: false,
         })
     }
 
@@ -267,7 +292,7 @@ impl Record {
     fn decode(name: &str, body: &str) -> Result<Self, Error> {
         serde_json::from_str(body).map_err(|error| {
             Error::new(
-                ErrorCode::Internal,
+                ErrorCode::SnapshotDamaged,
                 format!("the record of workspace {name} is unreadable: {error}"),
             )
         })
@@ -284,6 +309,10 @@ fn state_tag(name: &str) -> String {
         return format!("ws-{name}-state");
     }
     format!("ws-{name:.46}-{}-state", hex::encode(&Sha256::digest(name)[..4]))
+}
+
+fn is_not_found(error: Error) -> bool {
+    error.code() == ErrorCode::WorkspaceNotFound
 }
 
 fn now() -> u64 {

@@ -49,8 +49,9 @@ pub fn every_mode_and_option_is_forkds(world: &World) {
     assert_eq!(daemon.fork(&tag).python("n"), "3");
     assert_fields!(daemon.get(&source.path()).json(200), {"branch_count": 5});
 
-    let refused =
-        |request, cause: &str| source.post("branch", request).refuses(400, "invalid_argument", cause);
+    let refused = |request, cause: &str| {
+        source.post("branch", request).refuses(400, "invalid_argument", cause)
+    };
     refused(json!({"parent_tag": world.python()}), "needs the mode `diff`");
     refused(json!({"parent_tag": tag, "mode": "diff"}), &world.python());
     // In forkd's order: the options, then the tag's being taken, then the sandbox.
@@ -72,15 +73,19 @@ pub fn the_interpreter_and_its_processes_survive(world: &World) {
     let (before, tag) = (source.python(state), source.branch_with(json!({"mode": "diff"})));
     assert!(before.ends_with("None)"), "{before}");
     for sandbox in [&world.daemon().fork(&tag), &source] {
-        assert_fields!(sandbox.eval(state), {"result": before, "interpreter_restarted": false});
+        let reply = sandbox.eval(state);
+        assert_eq!(
+            (reply["result"].as_str(), reply.get("interpreter_restarted")),
+            (Some(&*before), None)
+        );
     }
     world.delete_snapshots(&[&tag]);
 }
 
-/// Each pass writes its number to every page of 24 MiB, and then past the page cache to the disk.
+/// Each pass writes its number to every page of 56 MiB, and then past the page cache to the disk.
 const REWRITER: &str = "\
 import mmap, os, threading, time
-pages = np.zeros(3 << 20, 'u8')[::512]
+pages = np.zeros(7 << 20, 'u8')[::512]
 block, disk = mmap.mmap(-1, 4096), os.open('/srv/pass', os.O_RDWR | os.O_CREAT | os.O_DIRECT)
 def rewrite():
     while is_running:
@@ -99,14 +104,14 @@ while pages[-1] < 2: time.sleep(0.05)";
 
 pub fn a_guest_that_never_settles_is_one_instant(world: &World) {
     // The limit has no room for a second copy of what the guest rewrites.
-    let request = json!({"snapshot_tag": world.python(), "memory_limit_mib": 72});
+    let request = json!({"snapshot_tag": world.python(), "memory_limit_mib": 116});
     let source = world.daemon().fork_with(request).remove(0);
     source.python(REWRITER);
     let tags: Vec<_> =
-        (0..size(2, 4)).map(|_| source.branch_with(json!({"mode": "live"}))).collect();
+        (0..size(2, 3)).map(|_| source.branch_with(json!({"mode": "live"}))).collect();
     assert_eq!(source.python("is_whole()"), "True");
     if rustix::process::geteuid().is_root() {
-        assert_eq!(memory_limit(source.pid()), 72 << 20);
+        assert_eq!(memory_limit(source.pid()), 116 << 20);
     }
     for tag in &tags {
         assert_eq!(world.daemon().fork(tag).python("is_whole()"), "True");
@@ -117,14 +122,15 @@ pub fn a_guest_that_never_settles_is_one_instant(world: &World) {
 pub fn a_stream_survives_many_branches(world: &World) {
     let daemon: &Api = world.daemon();
     let (source, is_done) = (daemon.fork(&world.small()), AtomicBool::new(false));
-    let counter = "n=0; while [ ! -e /tmp/stop ]; do n=$((n + 1)); echo $n; sleep 0.2; done";
+    let counter =
+        r#"$| = 1; until (-e "/tmp/stop") { print ++$n, "\n"; select undef, undef, undef, 0.1 }"#;
     thread::scope(|scope| {
-        let request = json!({"args": ["sh", "-c", counter], "timeout_secs": scaled(3600)});
+        let request = json!({"args": ["perl", "-e", counter], "timeout_secs": scaled(3600)});
         let stream = scope.spawn(|| source.post("exec", request).json(200));
         let short_calls = scope.spawn(|| {
             while !is_done.load(Ordering::Relaxed) {
-                assert_eq!(source.sh("echo short"), "short");
-                thread::sleep(std::time::Duration::from_millis(scaled(30)));
+                assert_fields!(source.exec(&["echo", "short"]), {"stdout": "short\n"});
+                thread::sleep(std::time::Duration::from_millis(scaled(100)));
             }
         });
         let branches = scope.spawn(|| {

@@ -1,10 +1,12 @@
 //! What a branch stores, and what its children share.
 
 use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 
+use rustix::fs::statvfs;
 use serde_json::json;
-use warmfork_layers::sparse;
-use warmfork_tests::{Finish, Sandbox, assert_fields, scaled, size};
+use warmfork_layers::{FlatDisk, Runs, Stack, sparse};
+use warmfork_tests::{Finish, Sandbox, assert_fields, scaled, size, stored_bytes};
 
 use crate::world::World;
 
@@ -82,14 +84,49 @@ pub fn memory_above_the_hole_survives_a_diff(world: &World) {
     python(&source, &format!("import zlib; words = np.arange({filled_mib} << 17, dtype='u8')"));
     let filled = source.branch();
     python(&source, "words[::51200] += 1");
+    let before = stored_bytes(world.data_dir());
     let reply = source.post("branch", json!({"mode": "diff"})).json(201);
     let one_percent = filled_mib * MIB / 100;
     let stored = reply["diff_physical_bytes"].as_u64().unwrap();
     assert!((one_percent..one_percent + 16 * MIB).contains(&stored), "{reply}");
+    assert!(stored_bytes(world.data_dir()) <= before + stored + MIB);
     let (hash, changed) = (python(&source, "zlib.crc32(words)"), reply["tag"].as_str().unwrap());
     drop(source);
     assert_eq!(python(&world.daemon().fork(changed), "zlib.crc32(words)"), hash);
     world.delete_snapshots(&[changed, &filled, &tag]);
+}
+
+pub fn reflinks_and_fiemap_spare_the_copying_and_the_reading(world: &World) {
+    let used =
+        || statvfs(world.data_dir()).map(|it| (it.f_blocks - it.f_bfree) * it.f_frsize).unwrap();
+    let (source, tag) = (world.sandbox(), world.tag("cloned"));
+    source.sh("yes | head -c 4M > /srv/text; sync");
+    let branch = source.branch_with(json!({"durable": true}));
+    drop(source);
+    let before = used();
+    let path = format!("/v1/snapshots/{branch}/compact");
+    let copy = world.daemon().post(&path, json!({"to": tag})).json(200);
+    let held = copy["memory_changed_bytes"].as_u64().unwrap();
+    assert!(used() < before + held / 2, "{} of {held} bytes were copied", used() - before);
+    world.daemon().fork(&tag).sh("echo 3 > /proc/sys/vm/drop_caches; yes | cmp -n 4M /srv/text");
+    world.delete_snapshots(&[&tag, &branch]);
+
+    // The plain disk that Firecracker gets without FUSE.
+    let file = || tempfile::tempfile_in(world.data_dir()).unwrap();
+    let image = File::open(&world.files(&world.python(), "image")[0]).unwrap();
+    let (live, bytes_read) = (file(), || {
+        let counts = fs::read_to_string("/proc/thread-self/io").unwrap();
+        counts.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
+    });
+    let mut disk =
+        FlatDisk::create(live.try_clone().unwrap(), Stack::flat(image.into()).unwrap(), file())
+            .unwrap();
+    let before = bytes_read();
+    live.write_all_at(b"changed", 5 * 4096).unwrap();
+    disk.hold(file()).unwrap();
+    live.write_all_at(b"too late", 9 * 4096).unwrap();
+    assert_eq!(disk.export(&file()).unwrap(), Runs::of_blocks([5]));
+    assert!(bytes_read() - before < 4 * MIB, "{} bytes were read", bytes_read() - before);
 }
 
 /// What each of some pages and disk blocks is filled with.

@@ -159,10 +159,10 @@ const TESTS: &[Test] = tests![
     ],
 ];
 
-/// These run again with the data folder on a filesystem that has reflinks.
+/// These run with the data folder on a filesystem that has reflinks.
 const ON_XFS: &[Test] = tests![
     disk: [siblings_do_not_share_writes, memory_and_disk_come_from_one_instant],
-    layers: [a_branch_stores_only_what_changed],
+    layers: [a_branch_stores_only_what_changed, reflinks_and_fiemap_spare_the_copying_and_the_reading],
     lineage: [space_returns_and_the_leaf_still_forks],
     transitions: [files_survive_rounds_of_pauses_and_a_restart],
     storage_faults: [a_full_disk_fails_only_the_branch],

@@ -1,7 +1,8 @@
 //! A branch that fails loses nothing, and a snapshot that cannot run says why.
 
-use std::fs;
+use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::process::Signal;
@@ -12,6 +13,14 @@ use warmfork_tests::{Daemon, assert_fields, eventually, is_alive, stored_bytes};
 
 use crate::world::{World, needs_the_lab};
 
+const APPENDER: &str = "\
+import mmap, os, threading, time
+block, log = mmap.mmap(-1, 4096), os.open('/srv/log', os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+def append():
+    while is_running: os.write(log, block); time.sleep(0.05)
+is_running, thread = True, threading.Thread(target=append)
+thread.start()";
+
 pub fn a_full_disk_fails_only_the_branch(world: &World) {
     needs_the_lab();
     let (daemon, source, tag) = (world.daemon(), world.sandbox(), world.tag("too-large"));
@@ -19,27 +28,18 @@ pub fn a_full_disk_fails_only_the_branch(world: &World) {
     let old = source.branch_with(json!({"durable": true}));
     source.python("x = 'new'; large = np.arange(3 << 20); open('/srv/note', 'w').write('new')");
     source.sh("sync");
-
-    let filler = tempfile::tempfile_in(world.data_dir()).unwrap();
-    let free = statvfs(world.data_dir()).unwrap();
-    let mut filled = 0;
-    // Until nothing is left, whatever the filesystem keeps for itself, and then 8 MiB are given back.
-    for step in [free.f_bavail * free.f_frsize / 8, 64 << 20, 1 << 20] {
-        while fallocate(&filler, FallocateFlags::empty(), filled, step).is_ok() {
-            filled += step;
-        }
-        filler.set_len(filled).unwrap();
-    }
-    filler.set_len(filled - (8 << 20)).and_then(|()| filler.sync_all()).unwrap();
-    let failed = ["branch", "pause"].map(|verb| source.post(verb, json!({"tag": tag})));
-    let (listed, unwaited) =
-        (world.listed(&tag), json!({"tag": tag, "mode": "live", "wait": false}));
-    let unwaited = source.post("branch", unwaited);
+    // It needs new space all the time, also while a branch has taken the last of it.
+    source.python(APPENDER);
+    let filler = fill(world.data_dir(), 12 << 20);
+    let unwaited = source.post("branch", json!({"tag": tag, "mode": "live", "wait": false}));
     let synced = daemon.post(&format!("/v1/snapshots/{tag}/sync"), json!({}));
+    let other = world.tag("also-too-large");
+    let failed = ["branch", "pause"].map(|verb| source.post(verb, json!({"tag": other})));
     drop(filler);
+    source.python("is_running = False; thread.join()");
 
     failed.iter().for_each(|reply| reply.refuses(507, "storage_full", "No space left"));
-    assert_eq!(listed, None);
+    assert_eq!(world.listed(&other), None);
     if world.engine == "firecracker" {
         // It answers before it has stored anything.
         assert_fields!(unwaited.json(202), {"status": "writing"});
@@ -58,7 +58,26 @@ pub fn a_full_disk_fails_only_the_branch(world: &World) {
         "('new', True)"
     );
     assert_eq!(child.sh("echo 3 > /proc/sys/vm/drop_caches; cat /srv/note"), "new");
-    world.delete_snapshots(&[&old, &tag]);
+
+    // With no space at all, a tag can still be deleted.
+    world.info(&tag);
+    drop((source, child));
+    let _filler = fill(world.data_dir(), 0);
+    world.delete_snapshots(&[&tag, &old]);
+}
+
+/// A file that takes all of a filesystem's space but `left` bytes.
+fn fill(folder: &Path, left: u64) -> File {
+    let (filler, free) = (tempfile::tempfile_in(folder).unwrap(), statvfs(folder).unwrap());
+    let mut filled = 0;
+    for step in [free.f_bavail / 8 * free.f_frsize, 64 << 20, 1 << 20, 4096] {
+        while fallocate(&filler, FallocateFlags::empty(), filled, step).is_ok() {
+            filled += step;
+        }
+        filler.set_len(filled).unwrap();
+    }
+    filler.set_len(filled - left).and_then(|()| filler.sync_all()).unwrap();
+    filler
 }
 
 pub fn a_daemon_killed_in_a_branch_leaves_whole_tags(world: &World) {

@@ -3,6 +3,7 @@
 mod cli;
 mod front_door;
 mod requests;
+mod stored;
 
 use std::process::Command;
 

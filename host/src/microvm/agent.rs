@@ -183,7 +183,8 @@ impl Session {
     }
 
     fn begin(&mut self, request: Request, pending: Pending) {
-        if !pending.replies.is_closed() {
+        // Even if nobody waits for it any more, or the guest would stay frozen.
+        if !pending.replies.is_closed() || request == Request::Thaw {
             self.pending.retain(|_, earlier| !earlier.replies.is_closed());
             self.last_id += 1;
             self.link.send(&Call { id: self.last_id, request });

@@ -23,7 +23,7 @@ const CLOCK_TOLERANCE: Duration = Duration::from_millis(250);
 const OVERHEAD_BYTES: u64 = 32 << 20;
 
 /// What a guest is renewed to.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub id: String,
     pub machine_id: String,

@@ -179,12 +179,15 @@ impl Sandbox {
             history.branches.truncate(MAX_ANCESTRY);
         }
         drop(turn);
-        match branch.durable {
-            true => {
-                let durable = core.snapshots.with_tag(&snapshot.tag, Store::make_durable).await?;
-                core.snapshots.describe(&durable).await
+        if !branch.durable {
+            return core.snapshots.describe(&snapshot).await;
+        }
+        match core.snapshots.with_tag(&snapshot.tag, Store::make_durable).await {
+            Ok(durable) => core.snapshots.describe(&durable).await,
+            Err(error) => {
+                let _ = core.snapshots.delete_force(&snapshot.tag).await;
+                Err(error)
             }
-            false => core.snapshots.describe(&snapshot).await,
         }
     }
 

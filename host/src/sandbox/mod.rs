@@ -15,7 +15,7 @@ mod transitions;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 pub use branch::{Branch, BranchMode, PendingBranch};
 use serde::{Deserialize, Serialize};
@@ -64,9 +64,9 @@ enum Phase {
 }
 
 /// Where a sandbox came from. A pause stores it.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct History {
-    created_at: SystemTime,
+    created_at_unix: u64,
     /// The snapshot that it was forked from, or last rolled back to.
     snapshot_tag: String,
     snapshot_id: String,
@@ -138,7 +138,7 @@ pub struct GuestStatus {
 impl Sandbox {
     pub(crate) fn new(core: &Arc<Core>, identity: Identity, live: Live, from: &Snapshot) -> Self {
         let history = History {
-            created_at: SystemTime::now(),
+            created_at_unix: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             snapshot_tag: from.tag.clone(),
             snapshot_id: from.summary.id.clone(),
             branches: Vec::new(),
@@ -187,7 +187,7 @@ impl Sandbox {
             rung: RUNG,
             engine: state.engine,
             pid: jail.map(|jail| jail.pid()),
-            created_at: state.history.created_at,
+            created_at: UNIX_EPOCH + Duration::from_secs(state.history.created_at_unix),
             memory_limit_mib,
             branch_count: state.history.branch_count,
             state: match (&state.phase, jail.and_then(|jail| jail.stop())) {

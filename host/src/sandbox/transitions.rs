@@ -6,16 +6,16 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use warmfork_snapshots::{Dependents, Naming, Snapshot};
+use warmfork_snapshots::{Dependents, Naming, Snapshot, Summary};
 
 use super::{History, Live, Phase, Sandbox};
 use crate::controller::Core;
 use crate::microvm::{Capture, Identity, Waking};
-use crate::{BranchMode, Error, ErrorCode, joined, lock};
+use crate::{BranchMode, Engine, Error, ErrorCode, joined, lock};
 
 const PAUSED_PREFIX: &str = ".paused-";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct PausedNote {
     identity: Identity,
     history: History,
@@ -93,25 +93,22 @@ impl Sandbox {
 
     /// The paused sandboxes of a data folder.
     pub(crate) async fn find_paused(core: &Arc<Core>) -> Result<Vec<Self>, Error> {
-        let summaries = core.snapshots.with_store(|store| {
-            let tags = store.tags()?.into_iter().filter(|tag| tag.starts_with(PAUSED_PREFIX));
-            Ok(tags.map(|tag| store.summary(&tag)).collect::<Vec<_>>())
+        let found = core.snapshots.with_store(|store| {
+            let with_summary = |tag: String| {
+                Some((tag.strip_prefix(PAUSED_PREFIX)?.to_owned(), store.summary(&tag).ok()))
+            };
+            Ok(store.tags()?.into_iter().filter_map(with_summary).collect::<Vec<_>>())
         });
-        let revive = |summary: Result<warmfork_snapshots::Summary, _>| {
-            let summary = summary
-                .inspect_err(|error| tracing::warn!("a paused sandbox is lost: {error}"))
-                .ok()?;
-            let PausedNote { identity, history } =
-                serde_json::from_value(summary.origin.note?).ok()?;
-            Some(Self::assemble(
-                core,
-                identity,
-                Phase::Paused,
-                summary.machine.engine.parse().ok()?,
-                history,
-            ))
+        // One whose manifest is unreadable is listed too: a resume says why, and it can be deleted.
+        let revive = |(id, summary): (String, Option<Summary>)| {
+            let engine = summary.as_ref().and_then(|summary| summary.machine.engine.parse().ok());
+            let note =
+                summary.and_then(|summary| serde_json::from_value(summary.origin.note?).ok());
+            let PausedNote { identity, history } = note.unwrap_or_default();
+            let engine = engine.unwrap_or(Engine::Builtin);
+            Self::assemble(core, Identity { id, ..identity }, Phase::Paused, engine, history)
         };
-        Ok(summaries.await?.into_iter().filter_map(revive).collect())
+        Ok(found.await?.into_iter().map(revive).collect())
     }
 
     pub(super) fn paused_tag(&self) -> String {

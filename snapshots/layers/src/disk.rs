@@ -8,7 +8,7 @@ use crate::{BLOCK_BYTES, Overlay, Reader, Stack, malformed};
 
 /// Reads come from the newest overlay that holds a block; writes go to the last alone.
 ///
-/// Once open, it makes no system call but `lseek`, `pread64`, `pwrite64` and `close`.
+/// Once open, it makes no system call but `lseek`, `pread64`, `pwrite64`, `close` and a sleep.
 #[derive(Debug)]
 pub struct CowDisk {
     base: Reader,

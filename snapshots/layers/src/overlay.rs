@@ -8,10 +8,13 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::time::Duration;
 
 use crate::{BLOCK_BYTES, Runs, malformed, sparse};
 
 const BLOCKS_PER_PAGE: u64 = BLOCK_BYTES * 8;
+const RETRIES_WHEN_FULL: u32 = 80;
+const RETRY_DELAY: Duration = Duration::from_millis(50);
 
 type BitmapPage = Box<[u8; BLOCK_BYTES as usize]>;
 
@@ -65,7 +68,7 @@ impl Overlay {
 
     /// A block that is written only in part must be held already.
     pub(crate) fn write_at(&mut self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        self.file.write_all_at(bytes, data_start(self.disk_bytes) + offset)?;
+        write_patiently(&self.file, bytes, data_start(self.disk_bytes) + offset)?;
         self.mark(offset / BLOCK_BYTES..(offset + bytes.len() as u64).div_ceil(BLOCK_BYTES))
     }
 
@@ -82,12 +85,30 @@ impl Overlay {
             let mut marked = page[span.clone()].to_vec();
             bits.for_each(|bit| marked[bit / 8 - span.start] |= 1 << (bit % 8));
             if marked != page[span.clone()] {
-                self.file.write_all_at(&marked, index * BLOCK_BYTES + span.start as u64)?;
+                write_patiently(&self.file, &marked, index * BLOCK_BYTES + span.start as u64)?;
                 page[span].copy_from_slice(&marked);
             }
             next += count;
         }
         Ok(())
+    }
+}
+
+/// A branch that fills the filesystem fails, and gives its space back. No guest should die of that.
+fn write_patiently(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    let mut retries = 0..RETRIES_WHEN_FULL;
+    loop {
+        match file.write_all_at(bytes, offset) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+                ) && retries.next().is_some() =>
+            {
+                std::thread::sleep(RETRY_DELAY);
+            }
+            done => return done,
+        }
     }
 }
 

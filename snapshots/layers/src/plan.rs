@@ -25,9 +25,9 @@ impl Map {
         (2 * self.with_layer(&runs).0.cost() <= cost).then_some(runs)
     }
 
-    /// What must be copied, whatever it costs, if the map has no room for another layer or has
-    /// more than `max_pieces`. That leaves it at half of either limit.
-    pub fn must_copy(&self, max_pieces: usize) -> Option<Runs> {
+    /// What must be copied, whatever it costs, if the map has no room for another layer or takes
+    /// more than `max_strokes`. That leaves half of the layers, or three quarters of the strokes.
+    pub fn must_copy(&self, max_strokes: usize) -> Option<Runs> {
         let mut runs = Runs::default();
         if self.kinds().len() >= MAX_LAYERS {
             let shown = self.shown_bytes();
@@ -35,9 +35,15 @@ impl Map {
             smallest.sort_by_key(|&layer| shown[layer]);
             runs = self.shown_of(|layer| smallest[..MAX_LAYERS / 2].contains(&layer));
         }
-        if self.upper_pieces().len() > max_pieces {
-            let fits = |runs: &Runs| self.with_layer(runs).0.upper_pieces().len() <= max_pieces / 2;
-            runs = sizes().map(|small| self.fragments(small).union(&runs)).find(fits)?;
+        if self.upper_pieces().len() > max_strokes && self.strokes().len() > max_strokes {
+            let fits = |runs: &Runs| self.with_layer(runs).0.strokes().len() <= max_strokes / 4 * 3;
+            let enough =
+                sizes().map(|small| self.fragments(small)).find(|it| fits(&it.union(&runs)))?;
+            let up_to = |end: u64| runs.union(&enough.within(0..end).collect());
+            let ends: Vec<_> = self.upper_pieces().iter().map(|piece| piece.range.end).collect();
+            runs = up_to(
+                *ends.get(ends.partition_point(|&end| !fits(&up_to(end)))).unwrap_or(&u64::MAX),
+            );
         }
         (!runs.is_empty()).then_some(runs)
     }

@@ -200,7 +200,12 @@ fn plans_keep_to_their_budget_and_to_the_limits() {
     assert!(2 * scattered.with_layer(&runs).0.strokes().len() < scattered.strokes().len());
 
     assert_eq!(scattered.must_copy(4000), None);
-    assert!(scattered.with_layer(&scattered.must_copy(100).unwrap()).0.upper_pieces().len() <= 50);
+    assert!(scattered.with_layer(&scattered.must_copy(100).unwrap()).0.strokes().len() <= 75);
+    // One page in a hundred, over a large layer: its pieces are twice its strokes.
+    let large = Map::flat(1 << 30, Kind::Plain).with_layer(&(0..400 << 20).into()).0;
+    let speckled = large.with_layer(&Runs::of_blocks((0..1000).map(|n| 100 * n))).0;
+    assert_eq!(speckled.must_copy(1001), None);
+    assert!(speckled.must_copy(1000).unwrap().bytes() < 110 << 20);
     let deep = random_map(&mut random, 1 << 20, MAX_LAYERS - 1, 2);
     assert_eq!(deep.with_layer(&deep.must_copy(4000).unwrap()).0.kinds().len(), MAX_LAYERS / 2 + 1);
 }

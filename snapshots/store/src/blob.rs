@@ -42,17 +42,9 @@ pub struct Blob {
     pub(crate) path: PathBuf,
     /// Read-only, and under a shared lock.
     pub(crate) file: Arc<File>,
-    pub(crate) seal: Mutex<Seal>,
+    /// What a staged blob has become.
+    pub(crate) sealed: Mutex<Option<Arc<Blob>>>,
     pub(crate) chores: Chores,
-}
-
-/// What has become of a staged blob.
-#[derive(Debug)]
-pub(crate) enum Seal {
-    NotYet,
-    Done(Arc<Blob>),
-    /// Linux reports a failed write to the disk once, so a second try would seem to work.
-    SyncFailed(io::ErrorKind),
 }
 
 impl Blob {

@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, Weak};
 use warmfork_layers::sparse;
 
 use crate::background::Chores;
-use crate::blob::{Blob, BlobRef, Draft, STAGED_PREFIX, Seal, digest, is_blob_name};
+use crate::blob::{Blob, BlobRef, Draft, STAGED_PREFIX, digest, is_blob_name};
 use crate::catalog::Catalog;
 use crate::error::{Error, failed_to};
 use crate::{lock, random_name};
@@ -130,11 +130,9 @@ impl Blobs {
         if blob.is_sealed() {
             return Ok(blob.clone());
         }
-        let mut seal = lock(&blob.seal);
-        match &*seal {
-            Seal::Done(sealed) => return Ok(sealed.clone()),
-            Seal::SyncFailed(kind) => return Err(failed_to("sync", &blob.path)((*kind).into())),
-            Seal::NotYet => {}
+        let mut sealed = lock(&blob.sealed);
+        if let Some(sealed) = &*sealed {
+            return Ok(sealed.clone());
         }
         let (name, zeros) = digest(&blob.file).map_err(failed_to("read", &blob.path))?;
         // Another process may be sealing it too, and have gone further.
@@ -144,12 +142,10 @@ impl Blobs {
         // Jails read it under their own uids. The folder keeps everyone else out.
         let read_only = blob.file.set_permissions(Permissions::from_mode(0o444));
         read_only.map_err(failed_to("write", &blob.path))?;
-        let synced =
-            blob.file.sync_all().inspect_err(|error| *seal = Seal::SyncFailed(error.kind()));
+        // Linux reports a failed write to the disk once, so a second try would seem to work.
+        let synced = blob.file.sync_all().inspect_err(|_| drop(fs::remove_file(&blob.path)));
         synced.map_err(failed_to("sync", &blob.path))?;
-        let sealed = self.rename(blob, BlobRef { name, bytes: blob.bytes() })?;
-        *seal = Seal::Done(sealed.clone());
-        Ok(sealed)
+        Ok(sealed.insert(self.rename(blob, BlobRef { name, bytes: blob.bytes() })?).clone())
     }
 
     pub fn sync_names(&self) -> Result<(), Error> {
@@ -218,8 +214,8 @@ impl Blobs {
             other => other.map_err(failed_to("open", &path))?,
         };
         file.lock_shared().map_err(failed_to("lock", &path))?;
-        let (seal, chores) = (Mutex::new(Seal::NotYet), self.chores.clone());
-        let blob = Blob { reference: reference.clone(), path, file: file.into(), seal, chores };
+        let (sealed, chores) = (Mutex::default(), self.chores.clone());
+        let blob = Blob { reference: reference.clone(), path, file: file.into(), sealed, chores };
         let blob = Arc::new(blob);
         self.know(&reference.name, |known| known.open = Arc::downgrade(&blob));
         with_metadata(blob)

@@ -17,6 +17,7 @@ mod error;
 mod lineage;
 mod manifest;
 mod publish;
+mod reserve;
 mod store;
 
 pub use blob::{Blob, Draft};

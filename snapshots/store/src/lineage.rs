@@ -66,9 +66,10 @@ impl Store {
         self.catalog().read(|sql| sql.rows(&query, params, node))
     }
 
-    /// Deletes tags, and gives back the space that nothing else needs. Returns the tags.
+    /// Deletes tags, and gives back the space that nothing else needs. Returns the tags. An error
+    /// means that none was deleted.
     pub fn delete(&self, tag: &str, dependents: Dependents) -> Result<Vec<String>, Error> {
-        let (tags, released) = self.catalog().write(Survives::PowerLoss, |sql| {
+        let remove_all = |sql: &Sql| {
             let mut tags = vec![tag.to_owned()];
             match (dependents, dependents_of(sql, tag)?) {
                 (Dependents::Refuse, dependents) if !dependents.is_empty() => {
@@ -85,8 +86,11 @@ impl Store {
             let released =
                 tags.iter().map(|tag| remove(sql, tag)).collect::<Result<Vec<_>, _>>()?;
             Ok((tags, released.concat()))
-        })?;
-        self.release(&released).map(|()| tags)
+        };
+        let (tags, released) =
+            self.reserve().drawing_on(|| self.catalog().write(Survives::PowerLoss, remove_all))?;
+        self.release(&released);
+        Ok(tags)
     }
 }
 

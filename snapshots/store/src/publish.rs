@@ -1,6 +1,7 @@
 //! Making a snapshot of a capture, and making it durable.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use warmfork_layers::{Kind, Runs, sparse};
 
@@ -11,10 +12,12 @@ use crate::error::Error;
 use crate::{Blob, Contents, Draft, Layered, Machine, Origin, Snapshot, Store, Summary};
 use crate::{lineage, random_name};
 
-/// Each piece of memory is up to two mappings, of the 65,530 that Linux allows a process.
-const MAX_MEMORY_PIECES: usize = 16_000;
+/// Each stroke adds up to two mappings, of the 65,530 that Linux allows a process.
+const MAX_MEMORY_STROKES: usize = 30_000;
 /// Keeps a map under its size cap.
-const MAX_DISK_PIECES: usize = 8_000_000;
+const MAX_DISK_STROKES: usize = 8_000_000;
+/// In seconds, before each try. A disk is often full only while some other branch fails.
+const SEAL_DELAYS: [u64; 4] = [0, 1, 4, 10];
 
 /// What an engine captured.
 #[derive(Debug)]
@@ -82,15 +85,16 @@ impl Store {
                 (layers, base.disk, base.working_set)
             }
         };
-        let within_limits = |layered: Layered, max_pieces| match layered.map.must_copy(max_pieces) {
+        let within_limits = |layered: Layered, max_strokes| match layered.map.must_copy(max_strokes)
+        {
             Some(runs) => layered.with_copy_of(blobs, &runs),
             None => Ok(layered),
         };
         let disk_layers = disk_base.with_layer(blobs, disk.draft, &disk.runs)?;
         let contents = Contents {
             state: blobs.stage(state)?,
-            memory: within_limits(memory_layers, MAX_MEMORY_PIECES)?,
-            disk: within_limits(disk_layers, MAX_DISK_PIECES)?,
+            memory: within_limits(memory_layers, MAX_MEMORY_STROKES)?,
+            disk: within_limits(disk_layers, MAX_DISK_STROKES)?,
             working_set,
         };
         let summary = Summary {
@@ -142,8 +146,7 @@ impl Store {
             lineage::add(sql, naming, &manifest).map(|()| released)
         })?;
         self.finish_later(summary.id.clone(), turn, plan);
-        // The tag stands, and the next sweep will take whatever this leaves.
-        let _ = self.release(&released);
+        self.release(&released);
         Ok(Snapshot { tag: tag.clone(), summary, contents })
     }
 
@@ -162,8 +165,13 @@ impl Store {
             if let Some(Err(error)) = compaction.map(|_held| store.compact_in_place(&id)) {
                 tracing::warn!("a snapshot was not compacted: {error}");
             }
-            if let Err(error) = store.seal(&id) {
-                tracing::warn!("a snapshot is not durable yet: {error}");
+            for delay in SEAL_DELAYS {
+                std::thread::sleep(Duration::from_secs(delay));
+                match store.seal(&id) {
+                    Err(error @ Error::Damaged { .. }) => return tracing::error!("{error}"),
+                    Err(error) => tracing::warn!("a snapshot is not durable yet: {error}"),
+                    Ok(()) => break,
+                }
             }
             drop(turn);
         });

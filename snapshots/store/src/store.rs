@@ -13,6 +13,7 @@ use crate::blobs::Blobs;
 use crate::catalog::{Catalog, Survives};
 use crate::error::{Error, failed_to};
 use crate::manifest::Manifest;
+use crate::reserve::Reserve;
 use crate::{Blob, Contents, Draft, Summary};
 
 /// Clones are handles to one store.
@@ -25,6 +26,7 @@ struct Shared {
     catalog: Arc<Catalog>,
     background: Arc<Background>,
     chores: Chores,
+    reserve: Reserve,
 }
 
 /// A checked snapshot. Its files stay while this is held, even if its tag is deleted.
@@ -52,7 +54,9 @@ impl Store {
         create.map_err(failed_to("make", &directory))?;
         let lock = File::open(&directory).and_then(|folder| folder.lock().map(|()| folder));
         let _lock = lock.map_err(failed_to("open", &directory))?;
-        let catalog = Arc::new(Catalog::open(&root.join("catalog.db"))?);
+        let reserve = Reserve(root.join("reserve"));
+        let catalog = Arc::new(reserve.drawing_on(|| Catalog::open(&root.join("catalog.db")))?);
+        reserve.refill();
         Ok(Self(Arc::new_cyclic(|shared: &Weak<Shared>| {
             let (shared, background) = (shared.clone(), Arc::<Background>::default());
             let chores = Chores::start(background.clone(), move |chore| {
@@ -61,7 +65,7 @@ impl Store {
                 }
             });
             let blobs = Blobs::new(directory, catalog.clone(), chores.clone());
-            Shared { blobs, catalog, background, chores }
+            Shared { blobs, catalog, background, chores, reserve }
         })))
     }
 
@@ -204,15 +208,21 @@ impl Store {
         Ok(())
     }
 
-    /// Deals with the blobs of a tag that is gone.
-    pub(crate) fn release(&self, names: &[String]) -> Result<(), Error> {
+    /// Deals with the blobs of a tag that is gone. The next sweep takes whatever this leaves.
+    pub(crate) fn release(&self, names: &[String]) {
         let mut heirs = BTreeSet::new();
         for name in names {
-            self.blobs().collect(name)?;
-            heirs.extend(self.sole_user(name)?);
+            match self.blobs().collect(name).and_then(|()| self.sole_user(name)) {
+                Ok(heir) => heirs.extend(heir),
+                Err(error) => tracing::warn!("an unused snapshot file may be left: {error}"),
+            }
         }
         heirs.into_iter().for_each(|id| self.0.chores.add(Chore::Trim(id)));
-        Ok(())
+        self.0.reserve.refill();
+    }
+
+    pub(crate) fn reserve(&self) -> &Reserve {
+        &self.0.reserve
     }
 
     /// The id of the one snapshot that needs a blob, if there is just one.

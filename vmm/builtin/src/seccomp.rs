@@ -67,6 +67,7 @@ const WITH_ANY_ARGUMENTS: &[libc::c_long] = &[
     libc::SYS_mremap,
     libc::SYS_munmap,
     // Threads, signals and the end.
+    libc::SYS_clock_nanosleep,
     libc::SYS_exit_group,
     libc::SYS_futex,
     libc::SYS_getpid,

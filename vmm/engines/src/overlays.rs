@@ -44,6 +44,12 @@ impl Overlays {
             .during("saving the disk")
     }
 
+    /// Copies what failed captures left. While that fails too, no more overlays pile up.
+    pub async fn export_leftovers(&self, target: &Arc<File>) -> Result<(), Error> {
+        let has_any = self.files().len() > 1;
+        if has_any { self.export(target).await.map(drop) } else { Ok(()) }
+    }
+
     pub fn commit(&self) {
         let mut files = self.files();
         let exported = files.len() - 1;

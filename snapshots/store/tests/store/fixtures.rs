@@ -8,9 +8,17 @@ use std::path::Path;
 use std::process::Command;
 
 use warmfork_layers::{Runs, sparse};
-use warmfork_snapshots::{Naming, Store};
+use warmfork_snapshots::{Base, Captured, Naming, Origin, Store};
 
-use crate::{BLOCK, branch, build, bytes, store};
+use crate::{BLOCK, branch, build, bytes, change, store};
+
+// What a controller keeps in a store. The black-box suite opens each fixture with one.
+const WORKSPACE: &str = r#"{"id": "ws-sb-0", "source_snapshot_tag": "root", "memory_limit_mib": 256,
+    "created_at_unix": 5, "last_active_unix": 6, "sandbox_id": null, "was_suspended": true}"#;
+const PAUSED: &str = r#"{
+    "identity": {"id": "sb-1", "machine_id": "m", "keep_seeds": false, "memory_limit_bytes": 134217728},
+    "history": {"created_at_unix": 7, "snapshot_tag": "root", "snapshot_id": "i", "branches": [],
+        "branch_count": 3}}"#;
 
 fn write(folder: &Path) {
     let (store, root) = store();
@@ -23,7 +31,13 @@ fn write(folder: &Path) {
     branch(&store, &naming, &base, 2, 7);
     let packed = store.compact("child", "packed", true).unwrap();
     store.set_working_set(&packed.summary.id, &Runs::of_blocks([1, 2, 5])).unwrap();
-    store.set_record("workspace", "desk", Some("{}")).unwrap();
+    store.set_record("workspace", "desk", Some(WORKSPACE)).unwrap();
+    let origin = Origin { note: serde_json::from_str(PAUSED).unwrap(), ..Origin::default() };
+    let [memory, disk] = [(); 2].map(|()| change(&store, &[], []));
+    let (machine, state) = (base.summary.machine.clone(), store.draft(0).unwrap());
+    let captured =
+        Captured { origin, machine, base: Base::Snapshot(base.into()), state, memory, disk };
+    store.publish(&Naming::durable(".paused-sb-1"), captured).unwrap();
     store.settle();
     fs::create_dir_all(folder).unwrap();
     assert!(
@@ -46,9 +60,9 @@ fn check(fixture: &Path) {
     );
     let store = Store::open(copy.path()).unwrap();
     store.collect().unwrap();
-    assert_eq!(store.tags().unwrap(), ["child", "packed", "root"]);
+    assert_eq!(store.tags().unwrap(), [".paused-sb-1", "child", "packed", "root"]);
     assert_eq!(store.lineage().unwrap().ancestors("child"), ["root"]);
-    assert_eq!(store.record("workspace", "desk").unwrap().as_deref(), Some("{}"));
+    assert_eq!(store.record("workspace", "desk").unwrap().as_deref(), Some(WORKSPACE));
     let blocks = |fills: [u8; 8]| fills.map(|fill| [fill; BLOCK]).concat();
     for tag in ["child", "packed"] {
         let snapshot = store.snapshot(tag).unwrap();

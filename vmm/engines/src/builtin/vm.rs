@@ -109,6 +109,7 @@ impl Vm for BuiltinVm {
 
     async fn precopy(&self, targets: &Targets) -> Result<Option<Runs>, Error> {
         self.saved.lock().await.take();
+        self.overlays.export_leftovers(&targets.disk).await?;
         self.jail.unless_stopped(self.copy_until_settled(&targets.memory)).await.map(Some)
     }
 

@@ -3,6 +3,7 @@
 //! Firecracker writes a diff, at its own offsets, while its guest stands still, and then forgets
 //! which pages were dirty. So the file stays until it is committed, and a later diff goes into it.
 
+use std::fs::File;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -102,13 +103,13 @@ impl FirecrackerVm {
         saved.and(held).map(|()| paused_for)
     }
 
-    async fn export_memory(&self, targets: Targets) -> Result<Runs, Error> {
+    async fn export_memory(&self, target: &Arc<File>) -> Result<Runs, Error> {
         let (spill, is_diff) = (self.spill()?, self.takes_diffs.get() == Some(&true));
+        let target = target.clone();
         let export = move || {
-            targets.copy_state(&spill.read_file(SAVED_STATE)?)?;
-            let (memory, size) = (spill.read_file(SAVED_MEMORY)?, sparse::length(&targets.memory)?);
+            let (memory, size) = (spill.read_file(SAVED_MEMORY)?, sparse::length(&target)?);
             let written: Runs = sparse::extents(&memory)?.within(0..size).collect();
-            sparse::copy_runs(&memory, 0, &targets.memory, &written)?;
+            sparse::copy_runs(&memory, 0, &target, &written)?;
             Ok(if is_diff { written } else { (0..size).into() })
         };
         blocking(export).await.during("saving the memory")
@@ -138,7 +139,14 @@ impl Vm for FirecrackerVm {
         api::call(&mut self.api().await?, "answer", "GET", "/", &Value::Null).await
     }
 
-    async fn precopy(&self, _: &Targets) -> Result<Option<Runs>, Error> {
+    async fn precopy(&self, targets: &Targets) -> Result<Option<Runs>, Error> {
+        // If there is still no room for what a failed capture left, the guest is spared a pause.
+        if let Disk::Served(overlays, _) = &self.disk {
+            overlays.export_leftovers(&targets.disk).await?;
+        }
+        if self.spill().is_ok_and(|spill| spill.read_file(SAVED_MEMORY).is_ok()) {
+            self.export_memory(&targets.memory).await?;
+        }
         Ok(None)
     }
 
@@ -147,7 +155,13 @@ impl Vm for FirecrackerVm {
     }
 
     async fn export(&self, targets: &Targets) -> Result<Changed, Error> {
-        let memory = self.jail.unless_stopped(self.export_memory(targets.clone())).await?;
+        let export = async {
+            let (spill, files) = (self.spill()?, targets.clone());
+            let state = blocking(move || files.copy_state(&spill.read_file(SAVED_STATE)?));
+            state.await.during("saving the state")?;
+            self.export_memory(&targets.memory).await
+        };
+        let memory = self.jail.unless_stopped(export).await?;
         Ok(Changed { memory, disk: self.disk.export(&targets.disk).await? })
     }
 

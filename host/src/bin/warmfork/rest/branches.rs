@@ -3,6 +3,7 @@
 use axum::Json;
 use axum::http::StatusCode;
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::task::JoinHandle;
 use warmfork::{BranchMode, ErrorCode, SnapshotInfo};
 
 use super::failure::{Body, Failure, Name, Reply};
@@ -24,8 +25,13 @@ pub(super) async fn in_slot<T: Send + 'static>(
     slot: OwnedSemaphorePermit,
     work: impl Future<Output = Result<T, warmfork::Error>> + Send + 'static,
 ) -> Reply<T> {
-    let done = tokio::spawn(async move { (work.await, slot).0 }).await;
-    Ok(done.map_err(|panic| warmfork::Error::new(ErrorCode::Internal, panic.to_string()))??)
+    outcome(tokio::spawn(async move { (work.await, slot).0 })).await
+}
+
+async fn outcome<T>(task: JoinHandle<Result<T, warmfork::Error>>) -> Reply<T> {
+    Ok(task
+        .await
+        .map_err(|panic| warmfork::Error::new(ErrorCode::Internal, panic.to_string()))??)
 }
 
 /// Takes a snapshot of a sandbox, which runs on. It waits for any earlier branch of that sandbox.
@@ -59,9 +65,13 @@ pub async fn branch(
         let info = in_slot(slot, async move { sandbox.branch(branch).await }).await?;
         return Ok((StatusCode::CREATED, describe(info)));
     }
-    let pending = sandbox.begin_branch(branch).await?;
-    let info = pending.info().clone();
-    tokio::spawn(in_slot(slot, pending.finished()));
+    let begun = tokio::spawn(async move {
+        let pending = sandbox.begin_branch(branch).await?;
+        let info = pending.info().clone();
+        tokio::spawn(in_slot(slot, pending.finished()));
+        Ok(info)
+    });
+    let info = outcome(begun).await?;
     Ok((StatusCode::ACCEPTED, describe(info)))
 }
 

@@ -47,8 +47,8 @@ pub async fn suspend(
     let (name, controller) = (name?.0, daemon.controller.clone());
     let mode = if request?.diff { BranchMode::Diff } else { BranchMode::Full };
     // A caller's mistake is told before the daemon's load is.
-    let is_running =
-        matches!(controller.workspace(&name).await?.status, WorkspaceStatus::Running(_));
+    let found = controller.workspace(&name).await?;
+    let is_running = matches!(found.status, WorkspaceStatus::Running(_)) && !found.is_busy;
     let suspended = async move { controller.suspend_workspace(&name, mode).await };
     let workspace = if is_running {
         in_slot(daemon.branch_slot()?, suspended).await?
