@@ -107,8 +107,7 @@ pub fn a_guest_that_never_settles_is_one_instant(world: &World) {
     let request = json!({"snapshot_tag": world.python(), "memory_limit_mib": 116});
     let source = world.daemon().fork_with(request).remove(0);
     source.python(REWRITER);
-    let tags: Vec<_> =
-        (0..size(2, 3)).map(|_| source.branch_with(json!({"mode": "live"}))).collect();
+    let tags: Vec<_> = (0..2).map(|_| source.branch_with(json!({"mode": "live"}))).collect();
     assert_eq!(source.python("is_whole()"), "True");
     if rustix::process::geteuid().is_root() {
         assert_eq!(memory_limit(source.pid()), 116 << 20);

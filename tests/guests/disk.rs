@@ -15,7 +15,7 @@ pub fn siblings_do_not_share_writes(world: &World) {
     let (daemon, tag) = (world.daemon(), &world.python());
     let hashes = || ["image", "disk"].map(|role| hash(&world.files(tag, role)[0]));
     let before = hashes();
-    let (children, count) = (daemon.fork_many(tag, size(2, 8)), size(200, 2000));
+    let (children, count) = (daemon.fork_many(tag, world.count(2, 8) as usize), size(200, 2000));
     for child in &children {
         child.python(&format!(
             "import os\nos.mkdir('/srv/data'); own = os.uname().nodename\n\

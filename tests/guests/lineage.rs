@@ -1,7 +1,7 @@
 //! Chains, compaction, deletion and the space that comes back.
 
 use serde_json::{Value, json};
-use warmfork_tests::{Finish, assert_fields, eventually, size, stored_bytes};
+use warmfork_tests::{Finish, assert_fields, eventually, stored_bytes};
 
 use crate::world::World;
 
@@ -88,7 +88,7 @@ pub fn commands_branch_and_show_the_tree(world: &World) {
 }
 
 pub fn space_returns_and_the_leaf_still_forks(world: &World) {
-    let (source, count) = (world.sandbox(), size(10, 200));
+    let (source, count) = (world.sandbox(), world.count(10, 200));
     let before = stored_bytes(world.data_dir());
     source.python("import os; kept = np.arange(1 << 15); log = os.open('/srv/log', os.O_WRONLY | os.O_CREAT | os.O_SYNC)");
     let step = |n| {

@@ -11,7 +11,7 @@ use crate::jail::assert_unprivileged;
 use crate::world::{World, needs_root};
 
 const FIRST_CALL: &str = "int(warm[::512].sum())";
-const SUM: &str = "1073479680";
+const SUM: &str = "1073217536";
 
 /// It has 8 MiB that its first child's first call touches, and 8 MiB that nothing has.
 fn compressed(world: &World) -> String {

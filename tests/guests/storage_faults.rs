@@ -123,7 +123,7 @@ pub fn a_mismatch_is_named_before_launch(world: &World) {
     let changes: [(Alteration, &str); 4] = [
         (|machine| machine.engine_version = "9.9.9".into(), "9.9.9"),
         (|machine| machine.cpu.vendor = "OtherVendor".into(), "OtherVendor"),
-        (|machine| machine.cpu.features.fill(u32::MAX), "features"),
+        (|machine| machine.cpu.features.fill(u32::MAX), "this CPU lacks"),
         (|machine| machine.agent_protocol = 99, "protocol 99"),
     ];
     let sandbox = world.sandbox();

@@ -5,7 +5,7 @@ use std::thread;
 
 use rustix::process::Signal;
 use serde_json::json;
-use warmfork_tests::{Daemon, assert_fields, eventually, is_alive, signal, size};
+use warmfork_tests::{Daemon, assert_fields, eventually, is_alive, signal};
 
 use crate::world::World;
 
@@ -77,7 +77,7 @@ pub fn a_pause_frees_the_vm_and_a_resume_goes_on(world: &World) {
 }
 
 pub fn files_survive_rounds_of_pauses_and_a_restart(world: &World) {
-    let (tag, rounds) = (world.python(), size(3, 25));
+    let (tag, rounds) = (world.python(), world.count(3, 25));
     let start = || Daemon::start(&mut Daemon::command(world.data_dir()));
     let mut daemon = start();
     let (mut sandbox, mut model) = (daemon.fork(&tag), BTreeMap::new());

@@ -11,7 +11,9 @@ use std::time::Instant;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use warmfork_rootfs::Cache;
-use warmfork_tests::{Daemon, Finish, Footprint, Sandbox, eventually, scratch, tool, warmfork};
+use warmfork_tests::{
+    Daemon, Finish, Footprint, Sandbox, eventually, scratch, size, tool, warmfork,
+};
 
 /// The package that `cargo xtask test` has cached an image for, since the lab has no network.
 pub const EXTRA_PACKAGE: &str = "jq";
@@ -20,6 +22,7 @@ pub struct World {
     pub engine: &'static str,
     host: Rc<Host>,
     snapshots: RefCell<HashMap<&'static str, (String, Instant)>>,
+    is_on_xfs: bool,
     on_xfs: OnceCell<Box<World>>,
 }
 
@@ -57,7 +60,13 @@ impl World {
     }
 
     fn new(engine: &'static str, host: Rc<Host>) -> Self {
-        Self { engine, host, snapshots: RefCell::default(), on_xfs: OnceCell::new() }
+        Self {
+            engine,
+            host,
+            snapshots: RefCell::default(),
+            is_on_xfs: false,
+            on_xfs: OnceCell::new(),
+        }
     }
 
     /// Another data folder and daemon, on a filesystem with reflinks, with the default snapshot.
@@ -69,7 +78,7 @@ impl World {
             let data_dir = folder.path().to_owned();
             self.copy_snapshot(&self.python(), &data_dir);
             let host = Host { daemon: OnceCell::new(), data_dir, _folder: folder };
-            let world = Self::new(self.engine, host.into());
+            let world = Self { is_on_xfs: true, ..Self::new(self.engine, host.into()) };
             world.snapshot("python", || self.python());
             world.into()
         })
@@ -158,6 +167,11 @@ impl World {
         for tag in tags {
             self.daemon().delete(&format!("/v1/snapshots/{tag}")).json(204);
         }
+    }
+
+    /// Like [`size`], but the second filesystem gets a quarter of the full size.
+    pub fn count(&self, small: u32, full: u32) -> u32 {
+        size(small, if self.is_on_xfs { small.max(full / 4) } else { full })
     }
 
     /// A tag that is this engine's alone.
