@@ -106,7 +106,7 @@ class Search:
         return Node(reply["tag"], steps, parent, self.random.sample(list(ACTIONS), len(ACTIONS)))
 
     def iterate(self) -> list[str] | None:
-        """Selects, expands, plays out and backs up. Returns the steps of a solution, if it met one."""
+        """Selects, expands, plays out and backs up. Returns a solution, if it met one."""
         node = self.root
         while not node.untried:
             node = max(node.children, key=Node.promise)
