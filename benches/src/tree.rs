@@ -27,6 +27,8 @@ pub fn deep_chain(trial: &mut Trial) -> Result<()> {
     let (mut client, root) = (Client::connect(trial.target)?, &trial.target.tag);
     let image = client.files(root, &["image"])?.concat();
     let data_dir = Path::new(&image).ancestors().nth(2).context("the data folder")?;
+    // What earlier measures made may still be on its way out.
+    trial.settle()?;
     let (stored_before, mut changed, mut leaf) = (stored_bytes(data_dir)?, 0, root.clone());
     for depth in 1..=DEPTH {
         let id = trial.first_answer(&mut client, &leaf)?;

@@ -21,21 +21,21 @@ pub fn a_branch_stores_only_what_changed(world: &World) {
     let second = source.branch();
 
     let changed = |tag: &str, what: &str| world.info(tag)[what].as_u64().unwrap();
-    assert!((16 * MIB..48 * MIB).contains(&changed(&first, "memory_changed_bytes")));
+    assert!((8 * MIB..32 * MIB).contains(&changed(&first, "memory_changed_bytes")));
     assert!((3 * MIB..4 * MIB).contains(&changed(&first, "disk_changed_bytes")));
     assert!((MIB..8 * MIB).contains(&changed(&second, "memory_changed_bytes")));
     assert!(changed(&second, "disk_changed_bytes") < MIB / 4);
-    for (role, zeros) in [("memory", 7 * MIB), ("disk", MIB)] {
+    for role in ["memory", "disk"] {
         let (base, layers) = (world.files(&world.python(), role), world.files(&first, role));
         assert_eq!((layers.len(), &layers[0]), (2, &base[0]));
         assert!(world.files(&second, role).starts_with(&layers));
         assert_eq!(layers[1].file_name().unwrap().len(), 64, "it is named by its digest");
         let layer = File::open(&layers[1]).unwrap();
         assert!(layer.metadata().unwrap().permissions().readonly());
-        let stored = sparse::extents(&layer).unwrap().bytes();
-        assert!(
-            stored + zeros <= changed(&first, &format!("{role}_changed_bytes")),
-            "{role}: {stored}"
+        assert_eq!(
+            sparse::for_each_run(&layer, |_, _| Ok(())).unwrap(),
+            Runs::default(),
+            "zeros in {role}"
         );
     }
     let child = world.daemon().fork(&second);

@@ -6,11 +6,12 @@ mod reservation;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Instant;
 
 pub use info::{SnapshotDetail, SnapshotFile, SnapshotInfo, SnapshotStatus};
 pub(crate) use reservation::Reservation;
 use tokio::sync::RwLock;
-use warmfork_snapshots::{Dependents, Listed, Snapshot, Store};
+use warmfork_snapshots::{Contents, Dependents, Listed, Snapshot, Store};
 use warmfork_vmm::Memory;
 
 use self::memories::Memories;
@@ -153,6 +154,7 @@ impl Snapshots {
     /// giving space back. What a process leaves undone, the next controller takes up.
     pub async fn settle(&self) {
         drop(self.working.write().await);
+        self.memories.let_go(|_| true);
         let store = self.store.clone();
         blocking(move || store.settle()).await;
     }
@@ -174,7 +176,7 @@ impl Snapshots {
         dependents: Dependents,
     ) -> Result<Vec<String>, Error> {
         let tags = self.with_store(move |store| store.delete(&tag, dependents)).await?;
-        self.memories.let_go(&tags);
+        self.memories.let_go(|tag| tags.contains(tag));
         Ok(tags)
     }
 
@@ -212,8 +214,8 @@ impl Snapshots {
         self.with_store(move |store| load(store, &tag)).await
     }
 
-    pub(crate) fn memory_of(&self, snapshot: &Snapshot, engine: Engine) -> Arc<Memory> {
-        self.memories.of(snapshot, engine)
+    pub(crate) fn memory_of(&self, snapshot: &Arc<Snapshot>, engine: Engine) -> Arc<Memory> {
+        self.memories.of(&self.store, snapshot, engine)
     }
 
     /// Takes up what a killed process left, and gives back the space that nothing needs.
@@ -258,7 +260,16 @@ impl fmt::Debug for Snapshots {
 }
 
 fn load(store: &Store, tag: &str) -> Result<Arc<Snapshot>, warmfork_snapshots::Error> {
-    store.snapshot(tag).inspect(|snapshot| store.prefetch(snapshot)).map(Arc::new)
+    let (started, snapshot) = (Instant::now(), store.snapshot(tag)?);
+    store.prefetch(&snapshot);
+    let (took, Contents { memory, disk, .. }) = (started.elapsed(), &snapshot.contents);
+    tracing::debug!(
+        "{tag}: opened in {took:?}, with {} layers of memory in {} mappings, and {} of disk",
+        memory.layers.len(),
+        memory.map.strokes().len() + 1,
+        disk.layers.len()
+    );
+    Ok(snapshot.into())
 }
 
 fn checked_tag(tag: &str) -> Result<String, Error> {

@@ -2,27 +2,32 @@
 
 use crate::{BLOCK_BYTES, MAX_LAYERS, Map, Piece, Runs};
 
-/// Opening a layer and handing it over costs about as much as mapping this many pieces.
-const PIECES_PER_LAYER: usize = 4;
-/// A map that costs less than this adds little to a fork.
-const CHEAP: usize = 512;
+/// A map with fewer strokes and layers than this adds little to a fork.
+const CHEAP: usize = 256;
 /// Beyond this, copying a piece costs more than mapping it ever will.
 const LARGE_BYTES: u64 = 1 << 20;
 
 impl Map {
-    /// A copy of at most `budget` bytes that halves the cost of a costly map, if there is one.
+    /// The least copy that makes a map cheap, or else the most that `budget` allows, if that at
+    /// least halves its cost.
     pub fn worth_copying(&self, budget: u64) -> Option<Runs> {
-        let cost = self.cost();
-        if cost < CHEAP {
+        let (cost, mut best) = (self.cost(), None);
+        if cost < 2 * CHEAP {
             return None;
         }
         let shown = self.shown_bytes();
-        let plans = sizes().take_while(|&small| small <= LARGE_BYTES).map(|small| {
-            let of_small_layers = self.shown_of(|layer| shown[layer] <= 4 * small);
-            self.fragments(small).union(&of_small_layers)
-        });
-        let runs = plans.take_while(|runs| runs.bytes() <= budget).last()?;
-        (2 * self.with_layer(&runs).0.cost() <= cost).then_some(runs)
+        for small in sizes().take_while(|&small| small <= LARGE_BYTES) {
+            let runs = self.fragments(small).union(&self.shown_of(|layer| shown[layer] <= small));
+            if runs.bytes() > budget {
+                break;
+            }
+            let cost_after = self.with_layer(&runs).0.cost();
+            best = (2 * cost_after <= cost).then_some(runs);
+            if cost_after <= CHEAP {
+                break;
+            }
+        }
+        best
     }
 
     /// What must be copied, whatever it costs, if the map has no room for another layer or takes
@@ -48,8 +53,9 @@ impl Map {
         (!runs.is_empty()).then_some(runs)
     }
 
+    /// Opening a layer costs about as much as mapping a stroke.
     fn cost(&self) -> usize {
-        self.strokes().len() + PIECES_PER_LAYER * self.kinds().len()
+        self.strokes().len() + self.kinds().len()
     }
 
     /// Stretches of pieces that are each at most `small`, and would become one.

@@ -79,6 +79,8 @@ pub(crate) enum Chore {
     Released(String),
     /// The snapshot with this id has become the only user of some layer.
     Trim(String),
+    /// The snapshot with this id has been forked this many times.
+    Compact(String, u64),
 }
 
 /// A queue, whose one thread ends with the last sender.

@@ -2,11 +2,16 @@
 
 use warmfork_layers::{Kind, Runs, compressed};
 
+use crate::background::Chore;
 use crate::blobs::Blobs;
 use crate::{Contents, Error, Layered, Naming, Origin, Snapshot, Store, Summary, random_name};
 
 /// Compaction may store one byte for this many that branches have added.
-const GROWTH_PER_COPIED_BYTE: u64 = 8;
+pub(crate) const GROWTH_PER_COPIED_BYTE: u64 = 5;
+/// Most snapshots are forked once at most, so a new one may spend only a part of that.
+const GROWTH_PER_BYTE_OF_NEW: u64 = 16;
+/// What each fork of a snapshot adds to that.
+const BYTES_PER_FORK: u64 = 1 << 20;
 
 /// What to copy of memory, and of the disk.
 pub(crate) struct Plan([Option<Runs>; 2]);
@@ -14,7 +19,7 @@ pub(crate) struct Plan([Option<Runs>; 2]);
 impl Plan {
     /// The plan that makes forks cheaper, if one is worth its space.
     pub fn of(contents: &Contents) -> Option<Self> {
-        Self::by(contents, |it| it.map.worth_copying(it.grown_bytes / GROWTH_PER_COPIED_BYTE))
+        Self::by(contents, |it| it.map.worth_copying(it.grown_bytes / GROWTH_PER_BYTE_OF_NEW))
     }
 
     fn by(contents: &Contents, choose: impl Fn(&Layered) -> Option<Runs>) -> Option<Self> {
@@ -58,6 +63,22 @@ impl Store {
             ..summary
         };
         self.tag(&Naming::durable(to), summary, contents)
+    }
+
+    /// Tells of a snapshot that is forked again and again by mapping its memory. That may earn it
+    /// a cheaper map, in the background.
+    pub fn note_forks(&self, id: &str, forks: u64) {
+        self.chores().add(Chore::Compact(id.into(), forks));
+    }
+
+    pub(crate) fn compact_for_forks(&self, id: &str, forks: u64) -> Result<(), Error> {
+        self.update(id, |Snapshot { contents, .. }| {
+            let budget =
+                contents.memory.grown_bytes / GROWTH_PER_COPIED_BYTE + forks * BYTES_PER_FORK;
+            let plan =
+                contents.memory.map.worth_copying(budget).map(|runs| Plan([Some(runs), None]));
+            plan.map_or(Ok(false), |plan| plan.carry_out(self.blobs(), contents))
+        })
     }
 
     pub(crate) fn compact_in_place(&self, id: &str) -> Result<(), Error> {

@@ -7,6 +7,7 @@ use warmfork_layers::{Kind, Map, Runs, Stack};
 
 use crate::blob::{Blob, BlobRef, Draft};
 use crate::blobs::Blobs;
+use crate::compaction::GROWTH_PER_COPIED_BYTE;
 use crate::error::{Error, failed_to};
 use crate::manifest::{Manifest, StackRef, Summary};
 
@@ -27,7 +28,7 @@ pub struct Layered {
     pub map: Arc<Map>,
     pub map_blob: Arc<Blob>,
     pub layers: Vec<Arc<Blob>>,
-    /// What branches have added since it was last compacted.
+    /// What branches have added that compaction has not yet spent.
     pub(crate) grown_bytes: u64,
 }
 
@@ -123,7 +124,8 @@ impl Layered {
         let draft = blobs.draft(self.map.size())?;
         let copied = self.stack().copy_into(runs, &draft.file);
         copied.map_err(failed_to("copy layers to", &draft.path))?;
-        Ok(Self { grown_bytes: 0, ..self.with_layer(blobs, draft, runs)? })
+        let grown_bytes = self.grown_bytes.saturating_sub(runs.bytes() * GROWTH_PER_COPIED_BYTE);
+        Ok(Self { grown_bytes, ..self.with_layer(blobs, draft, runs)? })
     }
 
     fn new(

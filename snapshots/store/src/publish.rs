@@ -67,8 +67,8 @@ impl Naming {
 }
 
 impl Store {
-    /// Tags a capture, whole or not at all. It costs little beyond its maps unless it must be
-    /// durable at once.
+    /// Tags a capture, whole or not at all. It hashes and syncs nothing unless it must be durable
+    /// at once.
     pub fn publish(&self, naming: &Naming, captured: Captured) -> Result<Snapshot, Error> {
         let Captured { origin, machine, base, state, mut memory, disk } = captured;
         let blobs = self.blobs();
@@ -187,13 +187,12 @@ impl Store {
 }
 
 impl Change {
-    /// A page that userfaultfd brought in is writable, so KVM takes it for dirty once it is read.
+    /// About half of a small step's dirty pages are as they were: reference counts that went up
+    /// and down, page tables that were only walked, and pages that userfaultfd brought in.
     fn drop_unchanged(&mut self, base: &Layered) -> Result<(), Error> {
-        if !base.map.is_plain() {
-            let changed = self.draft.fill(|file| base.stack().differences(file, &self.runs))?;
-            self.draft.fill(|file| sparse::punch(file, &self.runs.without(&changed)))?;
-            self.runs = changed;
-        }
+        let changed = self.draft.fill(|file| base.stack().differences(file, &self.runs))?;
+        self.draft.fill(|file| sparse::punch(file, &self.runs.without(&changed)))?;
+        self.runs = changed;
         Ok(())
     }
 }

@@ -61,7 +61,7 @@ impl Store {
             let (shared, background) = (shared.clone(), Arc::<Background>::default());
             let chores = Chores::start(background.clone(), move |chore| {
                 if let Some(Err(error)) = shared.upgrade().map(|it| Self(it).do_chore(chore)) {
-                    tracing::warn!("unused snapshot files were not removed: {error}");
+                    tracing::warn!("the store was not tidied: {error}");
                 }
             });
             let blobs = Blobs::new(directory, catalog.clone(), chores.clone());
@@ -221,6 +221,10 @@ impl Store {
         self.0.reserve.refill();
     }
 
+    pub(crate) fn chores(&self) -> &Chores {
+        &self.0.chores
+    }
+
     pub(crate) fn reserve(&self) -> &Reserve {
         &self.0.reserve
     }
@@ -248,6 +252,7 @@ impl Store {
         match chore {
             Chore::Released(name) => self.blobs().collect(&name),
             Chore::Trim(id) => self.trim(&id),
+            Chore::Compact(id, forks) => self.compact_for_forks(&id, forks),
         }
     }
 

@@ -144,13 +144,21 @@ fn delete(
     tags.values_mut().for_each(|(_, link)| drop(link.take_if(|parent| doomed.contains(parent))));
 }
 
-/// Branches `depth` times, with `write` before each, and checks the leaf.
-fn chain(blocks: usize, depth: usize, mut write: impl FnMut(&mut Guest, usize)) -> Snapshot {
+/// Branches `depth` times, with `write` before each, tells of `forks` of the leaf, and checks it.
+fn chain(
+    blocks: usize,
+    depth: usize,
+    forks: u64,
+    mut write: impl FnMut(&mut Guest, usize),
+) -> Snapshot {
     let (store, folder) = store();
     let mut guest = Guest::boot(&store, folder.path(), blocks);
     for level in 0..depth {
         write(&mut guest, level);
         guest.branch(&store, &Naming { tag: level.to_string(), ..Naming::default() });
+    }
+    if forks > 0 {
+        store.note_forks(&guest.base.summary.id, forks);
     }
     store.settle();
     let leaf = store.snapshot(&guest.base.tag).unwrap();
@@ -160,18 +168,25 @@ fn chain(blocks: usize, depth: usize, mut write: impl FnMut(&mut Guest, usize)) 
 
 #[test]
 fn a_chain_of_any_depth_stays_within_the_layer_limit() {
-    let leaf = chain(600, 300, |guest, level| guest.write(0, 2 * level, 1));
+    let leaf = chain(600, 300, 0, |guest, level| guest.write(0, 2 * level, 1));
     assert!(leaf.contents.memory.layers.len() < MAX_LAYERS);
 }
 
 #[test]
 fn a_fragmented_chain_is_compacted_in_the_background() {
     // Each step rewrites a large part, and leaves crumbs that no later one covers.
-    let leaf = chain(2000, 40, |guest, level| {
+    let leaf = chain(2000, 40, 0, |guest, level| {
         (1000..2000)
             .chain((level..1000).step_by(40))
             .for_each(|block| guest.write(0, block, level as u8));
     });
     assert!(leaf.contents.memory.map.strokes().len() < 600);
     assert!(leaf.contents.memory.layers.len() < 30);
+}
+
+#[test]
+fn a_snapshot_earns_a_cheaper_map_by_being_forked() {
+    let scatter = |guest: &mut Guest, _| (0..1000).for_each(|n| guest.write(0, 2 * n, 1));
+    let strokes = |forks| chain(2000, 1, forks, scatter).contents.memory.map.strokes().len();
+    assert_eq!([strokes(2), strokes(8)], [1000, 1]);
 }
