@@ -27,9 +27,12 @@ pub fn deep_chain(trial: &mut Trial) -> Result<()> {
     let (mut client, root) = (Client::connect(trial.target)?, &trial.target.tag);
     let image = client.files(root, &["image"])?.concat();
     let data_dir = Path::new(&image).ancestors().nth(2).context("the data folder")?;
+    // On tmpfs a guest's first touch of a hole fills it, which is no part of what a branch stores.
+    let roots_memory = client.files(root, &["memory"])?.concat();
+    let stored_bytes = || stored_beside(data_dir, roots_memory.as_ref());
     // What earlier measures made may still be on its way out.
     trial.settle()?;
-    let (stored_before, mut changed, mut leaf) = (stored_bytes(data_dir)?, 0, root.clone());
+    let (stored_before, mut changed, mut leaf) = (stored_bytes()?, 0, root.clone());
     for depth in 1..=DEPTH {
         let id = trial.first_answer(&mut client, &leaf)?;
         client.expect(&id, STEP, &depth.to_string())?;
@@ -40,8 +43,6 @@ pub fn deep_chain(trial: &mut Trial) -> Result<()> {
                 differing_bytes(&client.files(&parent, roles)?, &client.files(&leaf, roles)?)?;
         }
     }
-    trial.settle()?;
-    let stored = stored_bytes(data_dir)? - stored_before;
 
     let mut first = |trial: &mut Trial, tag: &str| {
         trial.settle()?;
@@ -55,6 +56,9 @@ pub fn deep_chain(trial: &mut Trial) -> Result<()> {
     }
     let id = trial.first_answer(&mut client, &leaf)?;
     client.expect(&id, CHECK, "True")?;
+    // Last, so that it holds all that compaction has added.
+    trial.settle()?;
+    let stored = stored_bytes()? - stored_before;
     let mib = |bytes: u64| bytes as f64 / f64::from(1 << 20);
     trial.figures.extend([
         (Figure::Root, median(&of_root)),
@@ -86,8 +90,12 @@ fn differing_bytes(parent: &[String], child: &[String]) -> Result<u64> {
     Ok(differing)
 }
 
-/// The catalog's too.
-fn stored_bytes(data_dir: &Path) -> Result<u64> {
-    let entries = fs::read_dir(data_dir)?.chain(fs::read_dir(data_dir.join("blobs"))?);
-    entries.map(|entry| Ok(entry?.metadata()?.blocks() * 512)).sum()
+/// The space of every blob but one, and of the catalog.
+fn stored_beside(data_dir: &Path, left_out: &Path) -> Result<u64> {
+    let mut total = 0;
+    for entry in fs::read_dir(data_dir)?.chain(fs::read_dir(data_dir.join("blobs"))?) {
+        let path = entry?.path();
+        total += if path == left_out { 0 } else { path.metadata()?.blocks() * 512 };
+    }
+    Ok(total)
 }
