@@ -96,10 +96,11 @@ pub fn names_are_unique_and_match_the_api(world: &World) {
 pub fn a_failed_renewal_fails_the_fork_and_leaves_nothing(world: &World) {
     let parent = world.sandbox();
     // Ids count up, so this lets the first child of a request pass and fails a later one.
-    let next_id = i64::from_str_radix(parent.id().rsplit('-').next().unwrap(), 16).unwrap() + 1;
+    let (serial, suffix) = parent.id().rsplit('-').next().unwrap().split_at(4);
+    let next_id = format!("{:04x}{suffix}", u16::from_str_radix(serial, 16).unwrap() + 1);
     parent.python(&format!(
         "import os, warmfork\n@warmfork.after_fork\ndef check():\n\
-         \x20   assert os.uname().nodename.endswith('{next_id:x}'), 'no entropy today'"
+         \x20   assert os.uname().nodename.endswith('{next_id}'), 'no entropy today'"
     ));
     let tag = parent.branch();
     drop(parent);
@@ -107,5 +108,7 @@ pub fn a_failed_renewal_fails_the_fork_and_leaves_nothing(world: &World) {
     let reply = world.daemon().post("/v1/sandboxes", json!({"snapshot_tag": tag, "n": 3}));
     reply.refuses(409, "renewal_failed", "no entropy today");
     assert_eq!(world.daemon().get("/v1/sandboxes").json(200), json!([]));
-    world.assert_nothing_since(&before);
+    // A memory server is the snapshot's, and goes with it.
+    world.delete_snapshots(&[&tag]);
+    world.await_nothing_since(&before);
 }

@@ -73,7 +73,7 @@ pub fn commands_branch_and_show_the_tree(world: &World) {
     ];
     assert_eq!(tree.lines().count(), expected.len(), "{tree}");
     assert!(tree.lines().zip(&expected).all(|(line, start)| line.starts_with(start)), "{tree}");
-    assert!(tree.trim_end().ends_with("ready, linked") && tree.contains(" MiB"), "{tree}");
+    assert!(tree.trim_end().ends_with("ready, linked") && tree.contains("iB  "), "{tree}");
     assert!(remote(&["tree"]).ok().contains(&format!("└ {leaf} ")));
     assert_fields!(serde_json::from_str::<Value>(&local(&["info", &right]).ok()).unwrap(), {"ancestors": [top]});
 
