@@ -1,0 +1,46 @@
+//! Printing, into a file that the host can read however this process ends.
+
+use std::borrow::Cow;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::{io, ptr, slice};
+
+use monty_types::{MontyException, PrintWriterCallback};
+use rustix::mm::{MapFlags, ProtFlags, mmap};
+use warmfork_monty_wire::STDOUT_HEADER_BYTES;
+
+pub struct Stdout {
+    printed: &'static AtomicU64,
+    kept: &'static mut [u8],
+}
+
+impl Stdout {
+    pub fn map(file: &OwnedFd, limit: usize) -> io::Result<Self> {
+        let size = STDOUT_HEADER_BYTES + limit;
+        rustix::fs::ftruncate(file, size as u64)?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the mapping is new, page-aligned and never unmapped, the two parts of it do not
+        // overlap, and the host only reads the file.
+        unsafe {
+            let start = mmap(ptr::null_mut(), size, access, MapFlags::SHARED, file, 0)?;
+            let kept = slice::from_raw_parts_mut(start.byte_add(STDOUT_HEADER_BYTES).cast(), limit);
+            Ok(Self { printed: AtomicU64::from_ptr(start.cast()), kept })
+        }
+    }
+}
+
+impl PrintWriterCallback for Stdout {
+    fn stdout_write(&mut self, text: Cow<'_, str>) -> Result<(), MontyException> {
+        let printed = self.printed.load(Ordering::Relaxed);
+        if let Some(room) = self.kept.get_mut(printed as usize..) {
+            let count = room.len().min(text.len());
+            room[..count].copy_from_slice(&text.as_bytes()[..count]);
+        }
+        self.printed.store(printed + text.len() as u64, Ordering::Release);
+        Ok(())
+    }
+
+    fn stdout_push(&mut self, end: char) -> Result<(), MontyException> {
+        self.stdout_write(Cow::Borrowed(end.encode_utf8(&mut [0; 4])))
+    }
+}
