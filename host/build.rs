@@ -4,7 +4,6 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const TARGET: &str = "x86_64-unknown-linux-gnu";
 const PROFILE: &str = "embedded";
 const PROGRAMS: [(&str, &str); 2] =
     [("warmfork-agent", "WARMFORK_AGENT_PATH"), ("warmfork-monitor", "WARMFORK_MONITOR_PATH")];
@@ -27,10 +26,13 @@ fn main() {
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let target_dir = out_dir.ancestors().nth(4).unwrap_or(&out_dir).join("static");
 
+    // Only x86-64 has microVMs, and so a monitor.
+    let target = env::var("TARGET").expect("cargo sets TARGET");
+    let programs = &PROGRAMS[..if target.starts_with("x86_64") { 2 } else { 1 }];
     let mut cargo = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"));
-    cargo.current_dir(&workspace).args(["build", "--profile", PROFILE, "--target", TARGET]);
+    cargo.current_dir(&workspace).args(["build", "--profile", PROFILE, "--target", &target]);
     cargo.arg("--target-dir").arg(&target_dir).env("CARGO_BUILD_BUILD_DIR", &target_dir);
-    cargo.args(PROGRAMS.iter().flat_map(|(package, _)| ["--package", package]));
+    cargo.args(programs.iter().flat_map(|(package, _)| ["--package", package]));
     cargo.env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER");
     let status = cargo.status().expect("cargo can be run");
@@ -39,8 +41,8 @@ fn main() {
         "the static programs did not build; they need glibc's static library"
     );
 
-    for (package, variable) in PROGRAMS {
-        let program = target_dir.join(TARGET).join(PROFILE).join(package);
+    for (package, variable) in programs {
+        let program = target_dir.join(&target).join(PROFILE).join(package);
         println!("cargo::rustc-env={variable}={}", program.display());
     }
 }

@@ -103,7 +103,7 @@ impl<'a> Client<'a> {
         self.call("DELETE", &format!("/v1/snapshots/{tag}"), None).map(drop)
     }
 
-    fn call(&mut self, method: &str, path: &str, body: Option<Value>) -> Result<Value> {
+    pub fn call(&mut self, method: &str, path: &str, body: Option<Value>) -> Result<Value> {
         let body = body.map(|body| body.to_string()).unwrap_or_default();
         let reply = self
             .connection

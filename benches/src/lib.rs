@@ -38,6 +38,7 @@ mod api;
 mod branches;
 mod host;
 mod http;
+pub mod ladder;
 mod measures;
 mod report;
 mod target;
@@ -79,6 +80,12 @@ pub struct Options {
     /// Also measure each engine with a guest of this much memory, and a disk 16 times as large
     #[arg(long, value_name = "MIB")]
     large: Option<u32>,
+    /// Measure these rungs' runs and callbacks instead [default: all but microvm]
+    #[arg(long, value_enum, value_delimiter = ',', num_args = 0..=1, default_missing_value = "monty,wasm,forkserver,container", conflicts_with_all = ["engines", "measures", "peer_url", "large"])]
+    pub rungs: Option<Vec<ladder::Rung>>,
+    /// The Python that the rungs are compared with. It needs numpy and pandas
+    #[arg(long, value_name = "PATH", default_value = "/usr/bin/python3")]
+    python: PathBuf,
     /// Where warmfork's data folders are made
     #[arg(long, value_name = "DIR", default_value = "/dev/shm")]
     data_parent: PathBuf,

@@ -24,11 +24,20 @@ struct Args {
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
-    let report = warmfork_bench::run(&args.options, &args.warmfork)?;
-    let json = format!("{:#}\n", report.json(&args.clock));
-    print!("{}", if args.options.json { json.clone() } else { report.table(&args.clock) });
+    let (table, json, is_sound) = match &args.options.rungs {
+        Some(rungs) => {
+            let (table, json) = warmfork_bench::ladder::run(&args.options, rungs, &args.warmfork)?;
+            (table, json, true)
+        }
+        None => {
+            let report = warmfork_bench::run(&args.options, &args.warmfork)?;
+            (report.table(&args.clock), report.json(&args.clock), report.problems.is_empty())
+        }
+    };
+    let json = format!("{json:#}\n");
+    print!("{}", if args.options.json { &json } else { &table });
     if let Some(file) = &args.save {
         fs::write(file, json).with_context(|| format!("cannot write {}", file.display()))?;
     }
-    Ok(if report.problems.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if is_sound { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -160,7 +160,7 @@ fn summary(values: &[f64]) -> String {
     }
 }
 
-fn line_up(rows: &[Vec<String>]) -> String {
+pub fn line_up(rows: &[Vec<String>]) -> String {
     let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
     let rule = (0..rows[0].len()).map(|column| "-".repeat(width(column))).collect();
     let mut text = String::new();

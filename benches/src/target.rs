@@ -88,11 +88,23 @@ impl Target {
         eprintln!("bench: building a snapshot on {name}");
         run_to_end(warmfork("build").args(["--tag", TAG, "--memory", "512", "--vcpus", "2"]))?;
 
+        Self::start(name, TAG, warmfork("serve"), folder)
+    }
+
+    /// Serves an empty data folder under `parent`, with no floor above the lowest.
+    pub fn serve(name: &'static str, binary: &Path, parent: &Path) -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("warmfork-bench-").tempdir_in(parent)?;
+        let mut serve = command(binary, "serve", Engine::Builtin, folder.path());
+        serve.args(["--min-isolation", "process"]);
+        Self::start(name, "", serve, folder)
+    }
+
+    fn start(name: &'static str, tag: &str, mut serve: Command, folder: TempDir) -> Result<Self> {
         let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
-        let process = warmfork("serve").args(["--bind", &address.to_string()]).spawn()?;
+        let process = serve.args(["--bind", &address.to_string()]).spawn()?;
         let daemon = Some(Daemon { process, folder });
         let mut target =
-            Self { name, address, tag: TAG.into(), needs_network_namespaces: false, daemon };
+            Self { name, address, tag: tag.into(), needs_network_namespaces: false, daemon };
         target.wait_until_serving()?;
         Ok(target)
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use warmfork_rootfs::Cache;
 
 use crate::Error;
+use crate::reapers::Clock;
 
 /// The settings of a [`crate::Controller`].
 #[derive(Debug, Clone)]
@@ -26,11 +27,18 @@ pub struct Config {
     pub firecracker: Option<PathBuf>,
     /// Multiplies warmfork's own time limits, for hosts that are emulated or very slow.
     pub time_scale: u32,
+    /// The runtime of the `container` rung. `None` looks for crun, then runc, on `PATH`.
+    pub oci_runtime: Option<PathBuf>,
+    /// Lowers the number of warm parents that are kept, down to 2.
+    pub max_parents: Option<usize>,
+    /// The tags or digests of the only snapshots that may be forked. With none, all may be.
+    pub approved_snapshots: Vec<String>,
+    pub(crate) clock: Clock,
 }
 
 impl Config {
     /// The defaults, with `data_dir` as the data folder. Reads `WARMFORK_CACHE_DIR`,
-    /// `WARMFORK_FIRECRACKER` and `WARMFORK_TIME_SCALE`.
+    /// `WARMFORK_FIRECRACKER`, `WARMFORK_OCI_RUNTIME` and `WARMFORK_TIME_SCALE`.
     pub fn new(data_dir: impl Into<PathBuf>) -> Result<Self, Error> {
         let data_dir = std::path::absolute(data_dir.into()).map_err(|error| {
             Error::invalid(format!("the data folder has no usable path: {error}"))
@@ -43,6 +51,10 @@ impl Config {
             min_isolation: None,
             firecracker: variable("WARMFORK_FIRECRACKER"),
             time_scale: time_scale()?,
+            oci_runtime: variable("WARMFORK_OCI_RUNTIME"),
+            max_parents: None,
+            approved_snapshots: Vec::new(),
+            clock: Clock::default(),
         })
     }
 
@@ -62,6 +74,10 @@ impl Config {
     /// One of our own time limits, in seconds on real hardware.
     pub(crate) fn limit(&self, seconds: u64) -> Duration {
         Duration::from_secs(seconds) * self.time_scale.max(1)
+    }
+
+    pub(crate) fn callback_limit(&self) -> Duration {
+        self.limit(60)
     }
 
     pub(crate) fn installed_firecracker(&self) -> PathBuf {
@@ -108,9 +124,16 @@ pub enum Isolation {
 /// Gives an enum `Display` and `FromStr`, from one list of names.
 macro_rules! named {
     ($type:ident, $what:literal, $($variant:ident = $name:literal),+) => {
+        impl $type {
+            /// Its name in flags and in REST.
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$variant => $name),+ }
+            }
+        }
+
         impl std::fmt::Display for $type {
             fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                formatter.pad(match self { $(Self::$variant => $name),+ })
+                formatter.pad(self.as_str())
             }
         }
 

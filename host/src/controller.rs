@@ -7,8 +7,15 @@ use std::time::UNIX_EPOCH;
 
 use warmfork_vmm::kvm::cpu_can_virtualise;
 
-use crate::microvm::{MicroVmHost, random_bytes};
-use crate::{Config, Error, ErrorCode, Isolation, ParentRegistry, Sandbox, Snapshots, lock};
+use crate::approvals::Approvals;
+use crate::guest::random_bytes;
+use crate::microvm::MicroVmHost;
+use crate::router::Rewards;
+use crate::rung::Findings;
+use crate::{
+    Config, Error, Isolation, KvStore, ParentRegistry, Rung, Sandbox, Snapshots, blocking, lock,
+    namespaces, reapers,
+};
 
 /// In the data folder, a file whose presence says that it has served microVMs.
 const MICROVM_MARK: &str = "served-microvms";
@@ -26,8 +33,16 @@ pub(crate) struct Core {
     pub parents: ParentRegistry,
     /// The names of those that a request is changing.
     pub busy_workspaces: Mutex<HashSet<String>>,
+    pub approvals: Approvals,
+    pub findings: Findings,
+    pub rewards: Arc<Rewards>,
+    pub kv: KvStore,
+    pub sharing_attempts: Mutex<BTreeMap<&'static str, u64>>,
+    /// Held to build a default snapshot.
+    pub default_turn: tokio::sync::Mutex<()>,
+    pub namespaces: namespaces::Host,
     microvm: Result<MicroVmHost, Error>,
-    floor: Isolation,
+    pub floor: Isolation,
     next_serial: AtomicU16,
     /// Random, so that two controllers never give out one id.
     id_suffix: String,
@@ -38,39 +53,53 @@ impl Controller {
     ///
     /// Fails if the isolation floor is [`Isolation::MicroVm`] and no microVM can run here.
     pub async fn start(config: Config) -> Result<Self, Error> {
-        let snapshots = Snapshots::open(&config).await?;
-        let floor = floor(&config);
-        let microvm = MicroVmHost::start(&config).await;
-        match &microvm {
+        let core = Self::open(config).await?.0;
+        match &core.microvm {
             Ok(host) => {
-                let _ = std::fs::File::create(config.data_dir.join(MICROVM_MARK));
+                let _ = std::fs::File::create(core.config.data_dir.join(MICROVM_MARK));
                 let jail = host.jailer.confinement();
                 for weakness in [&jail.namespaces, &jail.cgroup].into_iter().flatten() {
                     tracing::warn!("{}. Fix: {}", weakness.detail, weakness.fix);
                 }
             }
-            Err(error) if floor == Isolation::MicroVm => {
+            Err(error) if core.floor == Isolation::MicroVm => {
                 let message =
                     format!("{error}. The isolation floor is microvm; --min-isolation sets it");
-                return Err(Error::new(ErrorCode::Unavailable, message));
+                return Err(Error::needing(Rung::MicroVm.as_str(), message));
             }
             Err(_) => {}
         }
-        snapshots.tidy().await;
-        let (sandboxes, parents, busy_workspaces, next_serial) = Default::default();
-        let core = Arc::new(Core {
-            config,
-            snapshots,
-            sandboxes,
-            parents,
-            busy_workspaces,
-            microvm,
-            floor,
-            next_serial,
-            id_suffix: hex::encode(random_bytes::<4>()),
-        });
+        core.snapshots.tidy().await;
+        let labels = core.labels();
+        blocking(move || labels.sweep()).await;
         core.register(&Sandbox::find_paused(&core).await?);
+        tokio::spawn(reapers::maintain(Arc::downgrade(&core)));
         Ok(Self(core))
+    }
+
+    /// One that has changed nothing, and may be able to run nothing.
+    pub(crate) async fn open(config: Config) -> Result<Self, Error> {
+        let snapshots = Snapshots::open(&config).await?;
+        let microvm = MicroVmHost::start(&config).await;
+        Ok(Self(Arc::new(Core {
+            approvals: Approvals::new(&config.approved_snapshots, &snapshots).await?,
+            snapshots,
+            sandboxes: Mutex::default(),
+            parents: ParentRegistry::for_config(&config),
+            busy_workspaces: Mutex::default(),
+            findings: Findings::default(),
+            rewards: Rewards::new(config.clock.clone()).into(),
+            kv: KvStore::default(),
+            sharing_attempts: Mutex::default(),
+            default_turn: Default::default(),
+            namespaces: namespaces::Host::new(),
+            microvm: microvm
+                .map_err(|error| Error::needing(Rung::MicroVm.as_str(), error.to_string())),
+            floor: floor(&config),
+            next_serial: AtomicU16::default(),
+            id_suffix: hex::encode(random_bytes::<4>()),
+            config,
+        })))
     }
 
     /// The weakest isolation that this controller will ever use.
@@ -98,12 +127,14 @@ impl Controller {
         lock(&self.0.sandboxes).get(id).cloned().ok_or_else(|| Error::sandbox_not_found(id))
     }
 
-    /// Ends every build and every sandbox that is not paused. It waits until no process, file or
+    /// Ends every build, every parent and every sandbox that is not paused. It waits until no process, file or
     /// cgroup of theirs is left, and until every snapshot is durable.
     pub async fn shut_down(&self) {
         let sandboxes = std::mem::take(&mut *lock(&self.0.sandboxes));
         sandboxes.values().for_each(Sandbox::kill);
         drop(sandboxes);
+        self.0.parents.drain();
+        self.0.namespaces.shut_down().await;
         if let Ok(host) = &self.0.microvm {
             host.jailer.shut_down().await;
         }

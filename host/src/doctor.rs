@@ -5,7 +5,10 @@ use warmfork_vmm::jail::Weakness;
 use warmfork_vmm::kvm::Kvm;
 
 use crate::microvm::{MicroVmHost, find_firecracker, no_policy_warning};
-use crate::{Config, Engine, SnapshotInfo, SnapshotStatus, Snapshots, blocking, controller};
+use crate::{
+    Config, Controller, Engine, Isolation, Ladder, SnapshotInfo, SnapshotStatus, Snapshots,
+    blocking, controller,
+};
 
 /// One finding of [`doctor`].
 #[derive(Debug, Clone)]
@@ -19,6 +22,8 @@ pub struct Check {
     pub detail: String,
     /// What to do about it.
     pub remediation: Option<String>,
+    /// For `warm_fork`, how each rung stands.
+    pub data: Option<Ladder>,
 }
 
 /// How a [`Check`] stands.
@@ -34,7 +39,7 @@ pub enum CheckStatus {
 
 impl Check {
     fn ok(name: &'static str, detail: impl Into<String>) -> Self {
-        Self { name, status: CheckStatus::Ok, detail: detail.into(), remediation: None }
+        Self { name, status: CheckStatus::Ok, detail: detail.into(), remediation: None, data: None }
     }
 
     /// From a message that may end in its fix.
@@ -45,6 +50,7 @@ impl Check {
             status,
             detail: detail.unwrap_or(message).into(),
             remediation: fix.map(Into::into),
+            data: None,
         }
     }
 
@@ -54,16 +60,18 @@ impl Check {
             status: CheckStatus::Warn,
             detail,
             remediation: Some(fix.into()),
+            data: None,
         })
     }
 }
 
 /// Tries each thing that a sandbox needs, as the user who calls it. It starts no guest.
 pub async fn doctor(config: &Config) -> Vec<Check> {
-    let mut checks = vec![check_data_dir(config).await, check_kvm().await];
-    if checks.iter().all(|check| check.status != CheckStatus::Error) {
+    let mut checks = vec![check_data_dir(config).await, check_kvm(config).await];
+    if checks[0].status != CheckStatus::Error && checks[1].status == CheckStatus::Ok {
         checks.extend(check_jail(config).await);
     }
+    checks.push(check_rungs(config).await);
     let config = config.clone();
     checks.push(Check::ok(
         "floor",
@@ -96,10 +104,29 @@ async fn check_data_dir(config: &Config) -> Check {
     }
 }
 
-async fn check_kvm() -> Check {
+async fn check_rungs(config: &Config) -> Check {
+    let controller = match Controller::open(config.clone()).await {
+        Ok(controller) => controller,
+        Err(error) => return Check::failed("warm_fork", CheckStatus::Error, &error.to_string()),
+    };
+    let ladder = controller.ladder().await;
+    controller.shut_down().await;
+    let check = match ladder.warm_rungs.is_empty() {
+        true => {
+            let message = format!("{}. Fix: see each rung's reason", ladder.summary());
+            Check::failed("warm_fork", CheckStatus::Warn, &message)
+        }
+        false => Check::ok("warm_fork", ladder.summary()),
+    };
+    Check { data: Some(ladder), ..check }
+}
+
+async fn check_kvm(config: &Config) -> Check {
+    let is_needed = controller::floor(config) == Isolation::MicroVm;
+    let status = if is_needed { CheckStatus::Error } else { CheckStatus::Warn };
     match blocking(Kvm::open).await {
         Ok(kvm) => Check::ok("kvm", format!("usable, on {}", kvm.cpu.vendor)),
-        Err(error) => Check::failed("kvm", CheckStatus::Error, &error.to_string()),
+        Err(error) => Check::failed("kvm", status, &error.to_string()),
     }
 }
 
@@ -166,6 +193,7 @@ fn check_image(config: &Config) -> Check {
             status: if is_cached { CheckStatus::Warn } else { CheckStatus::Error },
             detail: format!("making an image needs {}", names.join(", ")),
             remediation: Some(fixes.join("; ")),
+            data: None,
         },
     }
 }

@@ -8,6 +8,7 @@ use warmfork_rootfs::ErrorKind;
 pub struct Error {
     code: ErrorCode,
     message: String,
+    needs: Option<&'static str>,
 }
 
 /// The kinds of [`Error`].
@@ -28,6 +29,10 @@ pub enum ErrorCode {
     SnapshotDamaged,
     /// The snapshot needs another CPU, engine or version.
     SnapshotIncompatible,
+    /// Only approved snapshots may be forked, and this is not one.
+    SnapshotNotApproved,
+    /// No KV snapshot or branch has that id.
+    KvNotFound,
     /// No sandbox has that id, or it was deleted during the call.
     SandboxNotFound,
     /// The sandbox's own code had already stopped its guest.
@@ -44,7 +49,7 @@ pub enum ErrorCode {
     WorkspaceExists,
     /// Another request is changing the workspace.
     WorkspaceBusy,
-    /// The data folder's filesystem has no room.
+    /// The data folder's filesystem, or the KV store, has no room.
     StorageFull,
     /// The guest is running but did not answer in time.
     GuestUnresponsive,
@@ -69,6 +74,8 @@ impl ErrorCode {
             Self::SnapshotExists => "snapshot_exists",
             Self::SnapshotDamaged => "snapshot_damaged",
             Self::SnapshotIncompatible => "snapshot_incompatible",
+            Self::SnapshotNotApproved => "snapshot_not_approved",
+            Self::KvNotFound => "kv_not_found",
             Self::SandboxNotFound => "sandbox_not_found",
             Self::SandboxStopped => "sandbox_stopped",
             Self::SandboxLost => "sandbox_lost",
@@ -93,12 +100,34 @@ impl ErrorCode {
 impl Error {
     /// An error for a person to read, with its kind.
     pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into() }
+        Self { code, message: message.into(), needs: None }
     }
 
     /// What kind of error this is.
     pub fn code(&self) -> ErrorCode {
         self.code
+    }
+
+    /// For [`ErrorCode::Unavailable`], the rung or the class of isolation that it would take.
+    pub fn needs(&self) -> Option<&'static str> {
+        self.needs
+    }
+
+    pub(crate) fn needing(needs: &'static str, message: impl Into<String>) -> Self {
+        Self { needs: Some(needs), ..Self::new(ErrorCode::Unavailable, message) }
+    }
+
+    /// Whether the request was at fault, and so no rung.
+    pub(crate) fn is_the_callers(&self) -> bool {
+        use ErrorCode::*;
+        matches!(
+            self.code,
+            InvalidArgument
+                | BuildFailed
+                | SnapshotNotFound
+                | SnapshotNotApproved
+                | SnapshotWriting
+        )
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {

@@ -1,17 +1,19 @@
 //! What to run in a sandbox, and what came of it.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use warmfork_protocol::{Ending, Program};
+use serde_json::Value;
+use warmfork_protocol::{Ending, Program, Stream as AgentStream};
 
-use crate::Error;
 use crate::error::check_range;
+use crate::{Callbacks, Error, Rung};
 
-const MAX_OUTPUT_BYTES: usize = 64 << 20;
-const MAX_CODE_BYTES: usize = 2 << 20;
-const MAX_VARIABLES_BYTES: usize = 16 << 20;
+pub(crate) const MAX_OUTPUT_BYTES: usize = 64 << 20;
+pub(crate) const MAX_CODE_BYTES: usize = 2 << 20;
+pub(crate) const MAX_VARIABLES_BYTES: usize = 16 << 20;
 /// Longer limits mean the same, and would overflow a clock.
 const MAX_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
 
@@ -111,6 +113,7 @@ impl Exec {
 #[derive(Debug, Clone)]
 pub struct Eval {
     pub(crate) program: Program,
+    pub(crate) callbacks: Option<Callbacks>,
     pub(crate) limits: Limits,
     pub(crate) listener: Option<Listener>,
 }
@@ -121,10 +124,11 @@ impl Eval {
         let program = Program {
             source: source.into(),
             file_name: None,
-            variables: String::new(),
+            context: String::new(),
             is_last: false,
+            sandbox_expires_in: None,
         };
-        Self { program, limits: Limits::default(), listener: None }
+        Self { program, callbacks: None, limits: Limits::default(), listener: None }
     }
 
     /// A file's text, which tracebacks call `file_name`. It has no value.
@@ -132,6 +136,12 @@ impl Eval {
         let mut script = Self::cell(source);
         script.program.file_name = Some(file_name.into());
         script
+    }
+
+    /// Lets the code call these, and `FINAL_VAR`, until this call ends. In a sandbox that was forked
+    /// or resumed in the middle of the call, they raise `bridge_error:Disconnected`.
+    pub fn callbacks(self, callbacks: Callbacks) -> Self {
+        Self { callbacks: Some(callbacks), ..self }
     }
 
     /// Ends as a Python process does: waits for the code's threads, and runs its exit handlers.
@@ -152,10 +162,10 @@ impl Eval {
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        let Program { source, file_name, variables, .. } = &self.program;
+        let Program { source, file_name, .. } = &self.program;
         check_range("the code's size in bytes", source.len(), 0..=MAX_CODE_BYTES)?;
         check_range("the file name's length", file_name.as_ref().map_or(1, String::len), 1..=4096)?;
-        check_range("the variables' size in bytes", variables.len(), 0..=MAX_VARIABLES_BYTES)
+        self.callbacks.iter().try_for_each(Callbacks::check)
     }
 }
 
@@ -183,6 +193,42 @@ pub struct Execution {
     pub interpreter_restarted: bool,
     /// The rung that ran it.
     pub rung: &'static str,
+    /// What it gave to `FINAL_VAR`, by name, and under `__FINAL__` the last of those names.
+    pub reported: BTreeMap<String, Value>,
+    /// A callback did not answer within its time limit.
+    pub callback_timed_out: bool,
+}
+
+impl Execution {
+    /// A result with no output, for a rung of your own to fill in.
+    pub fn ended(rung: &'static str, outcome: Outcome) -> Self {
+        Self { rung, ..Self::new(Rung::MicroVm, outcome, Default::default(), &[], Duration::ZERO) }
+    }
+
+    pub(crate) fn new(
+        rung: Rung,
+        outcome: Outcome,
+        [stdout, stderr, value]: [Vec<u8>; 3],
+        truncated: &[AgentStream],
+        cpu_time: Duration,
+    ) -> Self {
+        let value_truncated = truncated.contains(&AgentStream::Value);
+        let has_value = outcome.is_success() && (!value.is_empty() || value_truncated);
+        Self {
+            outcome,
+            stdout,
+            stderr,
+            value: has_value.then(|| String::from_utf8_lossy(&value).into_owned()),
+            stdout_truncated: truncated.contains(&AgentStream::Stdout),
+            stderr_truncated: truncated.contains(&AgentStream::Stderr),
+            value_truncated,
+            cpu_time,
+            interpreter_restarted: false,
+            rung: rung.as_str(),
+            reported: BTreeMap::new(),
+            callback_timed_out: false,
+        }
+    }
 }
 
 /// How code ended.

@@ -1,4 +1,5 @@
-//! Warm a runtime once, then fork it into many KVM microVMs that share its memory copy-on-write.
+//! Warm a runtime once, then fork it into many KVM microVMs that share its memory copy-on-write,
+//! or without KVM into confined processes.
 //!
 //! A [`Controller`] builds snapshots and forks them into [`Sandbox`]es. The `warmfork` command and
 //! its REST API are thin layers over it.
@@ -18,18 +19,27 @@
 //! # }
 //! ```
 //!
-//! To run one snippet in a child of its own, use a [`ForkableSandbox`].
+//! To run one snippet in a child of its own, on the cheapest rung that can, use a [`Router`].
 
 #![warn(missing_docs)]
 
+mod approvals;
 mod build;
+mod callback;
 mod config;
 mod controller;
 mod doctor;
 mod error;
 mod execution;
+mod fan_out;
 mod fork;
+mod guest;
+mod kv;
+mod ladder;
 mod microvm;
+mod namespaces;
+mod reapers;
+mod router;
 mod rung;
 mod sandbox;
 mod setup;
@@ -37,15 +47,21 @@ mod snapshots;
 mod workspaces;
 
 pub use build::Build;
+pub use callback::{Call, CallbackError, Callbacks};
 pub use config::{Config, Engine, Isolation};
 pub use controller::Controller;
 pub use doctor::{Check, CheckStatus, doctor};
 pub use error::{Error, ErrorCode};
 pub use execution::{Eval, Exception, Exec, Execution, Limits, Outcome, Stream};
+pub use fan_out::{BranchResult, FanOut, FanOutResult};
 pub use fork::Fork;
+pub use kv::{KvForkStats, KvStats, KvStore};
+pub use ladder::{Ladder, RungStatus};
+pub use reapers::Reaped;
+pub use router::{Analysis, Router};
 pub use rung::{
-    Capabilities, Env, ForkableSandbox, MicroVm, ParentHandle, ParentRegistry, RunError,
-    SnippetResult, WarmSpec,
+    Capabilities, Env, ForkableSandbox, Lease, ParentHandle, ParentRegistry, ParentState,
+    PoolStats, RunError, Rung, SnippetResult, WarmSpec,
 };
 pub use sandbox::{
     Branch, BranchMode, GuestStatus, PendingBranch, Sandbox, SandboxInfo, SandboxState,

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use warmfork_snapshots::{Dependents, Naming};
 
 use crate::snapshots::checked_name;
-use crate::{BranchMode, Controller, Error, ErrorCode, Fork, SandboxState, joined, lock};
+use crate::{BranchMode, Controller, Error, ErrorCode, Fork, Sandbox, SandboxState, joined, lock};
 
 const RECORD_KIND: &str = "workspace";
 /// What is left of a tag's 64 characters beside `ws-` and `-state`.
@@ -127,6 +127,7 @@ impl Controller {
                 Naming { replaces, ..Naming::durable(state_tag(&name)) },
                 controller.sandbox(&id)?,
             );
+            sandbox.check_microvm("suspending a workspace")?;
             sandbox.resume().await?;
             sandbox.end_as_snapshot(naming, mode, record.mark()).await?;
             (record.sandbox_id, record.was_suspended) = (None, true);
@@ -154,9 +155,16 @@ impl Controller {
                     (_, Some(_)) => state_tag(&name),
                     (_, None) => record.source_snapshot_tag.clone(),
                 };
+            let (source, approvals) = (&record.source_snapshot_tag, &controller.0.approvals);
+            let is_approved = controller
+                .snapshots()
+                .summary(source)
+                .await
+                .is_ok_and(|it| approvals.allows(source, &it));
             controller.delete_sandbox_of(&record).await;
-            let fork =
+            let mut fork =
                 record.memory_limit_mib.into_iter().fold(Fork::new(tag), Fork::memory_limit_mib);
+            fork.is_approved = is_approved;
             controller.start_workspace(&name, record, fork).await
         })
         .await
@@ -180,6 +188,30 @@ impl Controller {
             snapshots.with_store(move |store| store.set_record(RECORD_KIND, &name, None)).await
         })
         .await
+    }
+
+    /// Suspends those whose microVMs have had no call for `limit`, and returns their names.
+    pub(crate) async fn suspend_idle_workspaces(&self, limit: Duration) -> Vec<String> {
+        let listed = self.workspaces().await.inspect_err(|error| tracing::warn!("{error}"));
+        let mut suspended = Vec::new();
+        for Workspace { name, status, .. } in listed.unwrap_or_default() {
+            let WorkspaceStatus::Running(id) = status else { continue };
+            let runs = |sandbox: &Sandbox| {
+                let info = sandbox.info();
+                info.engine.is_some() && info.state == SandboxState::Running
+            };
+            let idle_since =
+                self.sandbox(&id).ok().filter(runs).and_then(|sandbox| sandbox.idle_since());
+            if idle_since.is_some_and(|since| self.0.config.clock.now() > since + limit) {
+                match self.suspend_workspace(&name, BranchMode::Diff).await {
+                    Ok(_) => suspended.push(name),
+                    Err(error) => {
+                        tracing::warn!("idle workspace {name} was not suspended: {error}")
+                    }
+                }
+            }
+        }
+        suspended
     }
 
     /// Runs `change` in a task of its own, so that a caller who leaves does not cut it short.

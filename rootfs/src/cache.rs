@@ -5,8 +5,6 @@ use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use walkdir::WalkDir;
-
 use crate::error::{During, Error};
 use crate::{MissingTool, Progress, image, kernel};
 
@@ -60,7 +58,7 @@ impl Cache {
 
     /// The path of the entry `name`. If it is absent, one caller runs `build` while the others
     /// wait. `build` gets an empty private folder, and returns the file or folder in it to keep.
-    pub(crate) fn entry(
+    pub fn entry(
         &self,
         name: &str,
         progress: Progress,
@@ -111,11 +109,13 @@ fn lock(path: &Path, progress: Progress) -> Result<File, Error> {
 
 fn publish(built: &Path, entry: &Path, shelf: &Path) -> Result<(), Error> {
     let sync = |path: &Path| File::open(path).and_then(|file| file.sync_all()).during("sync", path);
-    for found in WalkDir::new(built) {
-        let found = found.during("list", built)?;
-        if !found.path_is_symlink() {
-            sync(found.path())?;
-        }
+    if built.is_dir() {
+        // One flush, where an image's thousands of files would take one each.
+        File::open(built)
+            .and_then(|folder| Ok(rustix::fs::syncfs(folder)?))
+            .during("sync", built)?;
+    } else {
+        sync(built)?;
     }
     fs::rename(built, entry).during("create", entry)?;
     sync(shelf)

@@ -8,6 +8,7 @@ mod debian;
 mod download;
 mod error;
 mod ext4;
+mod folder;
 mod image;
 mod initramfs;
 mod kernel;

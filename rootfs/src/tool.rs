@@ -31,6 +31,8 @@ pub(crate) const FAKECHROOT: Tool = Tool { name: "fakechroot", package: "fakechr
 pub(crate) const FAKEROOT: Tool = Tool { name: "fakeroot", package: "fakeroot" };
 pub(crate) const MKE2FS: Tool = Tool { name: "mke2fs", package: "e2fsprogs" };
 pub(crate) const MMDEBSTRAP: Tool = Tool { name: "mmdebstrap", package: "mmdebstrap" };
+/// Unlike `perl`, this comes only with the modules that mmdebstrap needs.
+pub(crate) const POD2USAGE: Tool = Tool { name: "pod2usage", package: "perl" };
 pub(crate) const NEWUIDMAP: Tool = Tool { name: "newuidmap", package: "uidmap" };
 
 /// A plain user's `PATH` lacks the `sbin` folders, where e2fsprogs lives. These come first, so
@@ -38,7 +40,7 @@ pub(crate) const NEWUIDMAP: Tool = Tool { name: "newuidmap", package: "uidmap" }
 const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
 impl Tool {
-    fn find(self) -> Option<PathBuf> {
+    pub(crate) fn find(self) -> Option<PathBuf> {
         env::split_paths(&search_path())
             .map(|dir| dir.join(self.name))
             .find(|path| path.is_absolute() && access(path, Access::EXEC_OK).is_ok())
@@ -53,20 +55,8 @@ impl Tool {
         MissingTool { name: self.name.to_owned(), fix }
     }
 
-    /// A command that is told to stop if we die. Of our environment it gets only the proxy
-    /// settings: variables such as `PYTHONDONTWRITEBYTECODE` would change the image.
     pub(crate) fn command(self) -> Result<Command, Error> {
-        let program = self.find().ok_or_else(|| Error::MissingTool(self.how_to_install()))?;
-        let mut command = Command::new(program);
-        command.env_clear().env("PATH", search_path()).env("LC_ALL", "C").stdin(Stdio::null());
-        for name in ["http_proxy", "https_proxy", "no_proxy"] {
-            if let Some(value) = env::var_os(name).or_else(|| env::var_os(name.to_uppercase())) {
-                command.env(name, value);
-            }
-        }
-        // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
-        Ok(command)
+        Ok(command(&self.find().ok_or_else(|| Error::MissingTool(self.how_to_install()))?))
     }
 
     /// Runs one of this tool's commands, which must succeed.
@@ -86,6 +76,21 @@ impl Tool {
         let output = if tail.is_empty() { status.to_string() } else { tail };
         Error::ToolFailed { tool: self.name, output }
     }
+}
+
+/// A command that is told to stop if we die. Of our environment it gets only the proxy
+/// settings: variables such as `PYTHONDONTWRITEBYTECODE` would change the image.
+pub(crate) fn command(program: &Path) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().env("PATH", search_path()).env("LC_ALL", "C").stdin(Stdio::null());
+    for name in ["http_proxy", "https_proxy", "no_proxy"] {
+        if let Some(value) = env::var_os(name).or_else(|| env::var_os(name.to_uppercase())) {
+            command.env(name, value);
+        }
+    }
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
+    command
 }
 
 fn search_path() -> String {

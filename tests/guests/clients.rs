@@ -15,7 +15,7 @@ fn drive(world: &World, mut client: Command, script: &str) {
     std::fs::write(&token_file, TOKEN).unwrap();
     let daemon =
         Daemon::start(Daemon::command(world.data_dir()).env("FORKD_TOKEN_FILE", token_file));
-    client.arg(Path::new("guests/clients").join(script)).args([&tag, &world.python()]);
+    client.arg(Path::new("clients").join(script)).args([&tag, &world.python()]);
     client
         .env("FORKD_URL", daemon.url())
         .env("FORKD_TOKEN", TOKEN)

@@ -1,7 +1,7 @@
 //! The Rust library, and the `microvm` rung behind `ForkableSandbox`.
 
 use serde_json::json;
-use warmfork::{Config, Controller, Env, ErrorCode, ForkableSandbox, MicroVm, RunError};
+use warmfork::{Config, Controller, Env, ErrorCode, Isolation, Rung};
 
 use crate::world::World;
 
@@ -12,10 +12,15 @@ pub fn snippets_run_in_children_of_one_parent(world: &World) {
         let mut config = Config::new(world.data_dir()).unwrap();
         config.engine = Some(world.engine.parse().unwrap());
         let controller = Controller::start(config).await.unwrap();
-        let rung: Box<dyn ForkableSandbox> = Box::new(MicroVm::new(controller.clone()));
-        assert!(rung.capabilities().isolated && rung.capabilities().warm_fork);
+        let rung = controller.rung(Rung::MicroVm);
+        assert!(
+            rung.capabilities().isolation == Some(Isolation::MicroVm)
+                && rung.capabilities().warm_fork
+        );
 
-        let mut env = Env::default().var("data", json!({"n": 6})).tool_source("tools", "async def seven(): return 7");
+        let mut env = Env::default()
+            .var("data", json!({"n": 6}))
+            .tool_source("tools", "async def seven(): return 7");
         let (first, second) = tokio::join!(
             rung.execute("np.leak = 1\nprint(data['n'] * await seven())", &env),
             rung.execute("print('so far', end='')\nraise KeyError('k')", &env),
@@ -28,13 +33,19 @@ pub fn snippets_run_in_children_of_one_parent(world: &World) {
         let spec = rung.warm_spec().await.unwrap();
         assert_eq!(spec.extra["snapshot"], tag);
         let parent = rung.warm(&spec).await.unwrap();
-        env.limits = env.limits.output_bytes(8);
-        let cut = rung.run_forked(&parent, "print(hasattr(np, 'leak'), 'é' * 9); np.x", &env.var("é", 1)).await.unwrap();
-        assert!(cut.stdout.starts_with("False é\n[output truncated]\nexecution_error:AttributeError"), "{cut:?}");
+        env.output_bytes = 8;
+        let cut = rung
+            .run_forked(&parent, "print(hasattr(np, 'leak'), 'é' * 9); np.x", &env.var("é", 1))
+            .await
+            .unwrap();
+        assert!(
+            cut.stdout.starts_with("False é\n[output truncated]\nexecution_error:AttributeError"),
+            "{cut:?}"
+        );
         assert!(controller.sandboxes().is_empty());
 
-        let missing = MicroVm::with_snapshot(controller.clone(), "nonesuch").execute("1", &Env::default()).await;
-        assert!(matches!(missing, Err(RunError::Fatal(error)) if error.code() == ErrorCode::SnapshotNotFound));
+        let missing = controller.rung_of_snapshot("nonesuch").await.err().unwrap();
+        assert_eq!(missing.code(), ErrorCode::SnapshotNotFound);
         controller.shut_down().await;
     });
     world.assert_nothing_since(&before);

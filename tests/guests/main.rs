@@ -2,6 +2,9 @@
 //!
 //! A test is a function of a [`World`], named in the list below. Arguments filter by name.
 
+#[path = "../conformance/mod.rs"]
+mod conformance;
+
 mod bad_input;
 mod branch;
 mod cli;
@@ -14,6 +17,7 @@ mod exec;
 mod faults;
 mod identity;
 mod jail;
+mod ladder;
 mod layers;
 mod library;
 mod lineage;
@@ -151,6 +155,7 @@ const TESTS: &[Test] = tests![
         setup_installs_a_firecracker_that_works,
     ],
     clients: [the_python_client_works, the_mcp_server_works, the_node_client_works],
+    ladder: [a_callback_fires_once_across_a_branch_or_a_pause, the_floor_keeps_snippets_in_microvms_and_layers_add_modules],
     library: [snippets_run_in_children_of_one_parent],
     clock: [
         the_clock_is_right_in_an_image_with_no_shell,
@@ -158,6 +163,14 @@ const TESTS: &[Test] = tests![
         an_old_busy_snapshot_wakes_with_its_timer,
     ],
 ];
+
+macro_rules! on_microvms {
+    ($($module:ident::$test:ident,)+) => {
+        &[$((concat!("conformance::", stringify!($test)), |world| ladder::conform(world, conformance::$module::$test))),+]
+    };
+}
+
+const CONFORMANCE: &[Test] = conformance_tests!(on_microvms);
 
 /// These run with the data folder on a filesystem that has reflinks.
 const ON_XFS: &[Test] = tests![
@@ -190,8 +203,11 @@ fn main() -> ExitCode {
 
     let worlds = World::for_engines(ENGINES);
     let mut counts = [Counts::default(); ENGINES.len()];
-    let tests =
-        TESTS.iter().map(|test| (test, false)).chain(ON_XFS.iter().map(|test| (test, true)));
+    let tests = TESTS
+        .iter()
+        .chain(CONFORMANCE)
+        .map(|test| (test, false))
+        .chain(ON_XFS.iter().map(|test| (test, true)));
     for ((name, test), is_on_xfs) in tests {
         for (world, counts) in worlds.iter().zip(&mut counts) {
             let name =

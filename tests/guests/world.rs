@@ -95,7 +95,10 @@ impl World {
     }
 
     pub fn daemon(&self) -> &Daemon {
-        self.host.daemon.get_or_init(|| Daemon::start(&mut Daemon::command(self.data_dir())))
+        self.host.daemon.get_or_init(|| {
+            let (name, secret) = crate::conformance::SECRET_VARIABLE;
+            Daemon::start(Daemon::command(self.data_dir()).env(name, secret))
+        })
     }
 
     /// The command line, on this engine.

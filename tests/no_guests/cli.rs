@@ -24,11 +24,12 @@ fn doctor_and_the_floor_follow_the_cpus_flags() {
     let floor = if has_virtualisation() { "microvm" } else { "process" };
     assert!(check("floor")["detail"].as_str().unwrap().contains(floor));
     if !has_virtualisation() {
-        assert_eq!((report.status, &check("kvm")["status"]), (Some(1), &"error".into()));
+        assert_eq!((report.status, &check("kvm")["status"]), (Some(0), &"warn".into()));
         assert!(check("kvm")["remediation"].as_str().unwrap().contains("virtualisation"));
-        warmfork(folder.path(), &["run", "-c", "1"])
+        warmfork(folder.path(), &["run", "--rung", "microvm", "-c", "1"])
             .finish()
             .fails(125, &["neither vmx nor svm", "Fix:"]);
+        assert_eq!(warmfork(folder.path(), &["run", "-c", "print(6*7)"]).finish().ok(), "42\n");
         assert!(
             Daemon::start(&mut Daemon::command(folder.path()))
                 .log()

@@ -79,6 +79,15 @@ pub fn servers(data_dir: &Path, prefix: &str) -> Vec<u32> {
     jails.filter(named).filter_map(|jail| members(&jail).trim().parse().ok()).collect()
 }
 
+/// The rung and the pid of each parent that has a label in a data folder.
+pub fn parents(data_dir: &Path) -> Vec<(String, u32)> {
+    let read = |path: PathBuf| {
+        let label: serde_json::Value = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+        Some((label["rung"].as_str()?.into(), label["pid"].as_u64()? as u32))
+    };
+    children(&data_dir.join("parents")).into_iter().filter_map(read).collect()
+}
+
 /// The space that a data folder's blobs take.
 pub fn stored_bytes(data_dir: &Path) -> u64 {
     let files =

@@ -1,5 +1,6 @@
 //! Drives the `warmfork` binary as a user would: by its command line, and over REST.
 
+mod conversation;
 mod daemon;
 mod host;
 mod http;
@@ -11,8 +12,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+pub use conversation::Conversation;
 pub use daemon::Daemon;
-pub use host::{Footprint, children_of, is_alive, memory_limit, servers, signal, stored_bytes};
+pub use host::{
+    Footprint, children_of, is_alive, memory_limit, parents, servers, signal, stored_bytes,
+};
 pub use http::{Api, Reply};
 pub use release::Release;
 pub use sandbox::Sandbox;

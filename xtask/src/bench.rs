@@ -5,6 +5,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use warmfork_bench::ladder::Rung;
 
 use crate::cargo::{self, Programs};
 use crate::lab::{Hardware, Lab};
@@ -44,7 +45,15 @@ pub fn main(args: Args) -> Result<u8> {
     // An older report must not pass for this run's.
     let _ = fs::remove_file(&report);
 
-    let code = if machine::has_hardware_virtualisation()? {
+    let rungs = args.options.rungs.as_deref();
+    let needs_kvm = rungs.is_none_or(|rungs| rungs.contains(&Rung::Microvm));
+    if rungs.is_some_and(|rungs| rungs != [Rung::Microvm]) {
+        machine::ensure_programs(&[("crun", "crun")])?;
+        if Command::new("/usr/bin/python3").args(["-c", "import pandas"]).read().is_err() {
+            machine::install(&["python3-pandas"])?;
+        }
+    }
+    let code = if !needs_kvm || machine::has_hardware_virtualisation()? {
         machine::ensure_image_tools()?;
         let mut command = Command::new(bench);
         command.envs(warmfork.map(|path| ("WARMFORK_BIN", path)));

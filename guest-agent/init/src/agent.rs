@@ -4,19 +4,19 @@ use std::convert::Infallible;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::process::{WaitOptions, getpid, wait};
+use rustix::process::getpid;
 use warmfork_protocol::{Renewal, Reply, Request};
 
-use crate::cgroup::Workload;
 use crate::commands::Commands;
 use crate::host::{Caller, Host};
 use crate::identity::{Identity, set_clock};
 use crate::interpreter::Interpreter;
 use crate::process;
 use crate::quiet::{self, Gathered};
+use crate::workload::Workload;
 
 pub struct Agent {
     host: Host,
@@ -27,6 +27,7 @@ pub struct Agent {
     interpreter: Interpreter,
     /// From a build's end until a child's first user code, which gets every CPU.
     gathered: Option<Gathered>,
+    expires_at: Option<Instant>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -39,22 +40,36 @@ enum Source {
 }
 
 impl Agent {
-    pub fn new() -> Result<Self> {
+    pub fn in_guest() -> Result<Self> {
         process::take_priority()?;
+        let (identity, workload) = (Identity::new(true)?, Workload::in_cgroups()?);
+        let host = Host::listen().context("listening on vsock (the kernel needs virtio-vsock)")?;
+        let agent = Self::new(host, identity, workload, Interpreter::default())?;
+        // The host waits for this line, and so never has to poll for a guest that is booting.
+        println!("{}", warmfork_protocol::READY_LINE);
+        Ok(agent)
+    }
+
+    pub fn new(
+        host: Host,
+        identity: Identity,
+        workload: Workload,
+        interpreter: Interpreter,
+    ) -> Result<Self> {
+        let (exits, commands) = (process::watch_exits()?, Commands::default());
         Ok(Self {
-            exits: process::watch_exits()?,
-            identity: Identity::new()?,
-            workload: Workload::new()?,
-            commands: Commands::default(),
-            interpreter: Interpreter::default(),
+            host,
+            exits,
+            identity,
+            workload,
+            commands,
+            interpreter,
             gathered: None,
-            host: Host::listen().context("listening on vsock (the kernel needs virtio-vsock)")?,
+            expires_at: None,
         })
     }
 
     pub fn run(mut self) -> Result<Infallible> {
-        // The host waits for this line, and so never has to poll for a guest that is booting.
-        println!("{}", warmfork_protocol::READY_LINE);
         loop {
             let ready = self.wait()?;
             if ready.contains(&Source::Commands) {
@@ -73,8 +88,14 @@ impl Agent {
                 for (caller, request) in self.host.receive() {
                     self.serve(caller, request);
                 }
+                self.interpreter.disconnect_orphans(&self.host);
             }
             let now = Instant::now();
+            ensure!(!self.host.is_gone(), "the host is gone");
+            ensure!(self.expires_at.is_none_or(|at| now < at), "the sandbox has outlived its run");
+            let is_busy =
+                self.commands.next_deadline().or(self.interpreter.next_deadline()).is_some();
+            self.workload.patrol(now, is_busy);
             self.commands.enforce_deadlines(now, &mut self.workload, &mut self.host);
             self.interpreter.enforce_deadlines(now, &mut self.host);
             self.host.flush();
@@ -83,10 +104,10 @@ impl Agent {
 
     /// Sleeps until something is ready or a deadline is due.
     fn wait(&self) -> Result<Vec<Source>> {
-        let mut watched: Vec<(Source, BorrowedFd<'_>, bool)> = vec![
-            (Source::Listener, self.host.listener(), false),
-            (Source::Exits, self.exits.as_fd(), false),
-        ];
+        let mut watched: Vec<(Source, BorrowedFd<'_>, bool)> =
+            vec![(Source::Exits, self.exits.as_fd(), false)];
+        watched.extend(self.workload.exit_notices().map(|notices| (Source::Exits, notices, false)));
+        watched.extend(self.host.listener().map(|socket| (Source::Listener, socket, false)));
         let writes = self.host.has_output();
         watched.extend(self.host.connection().map(|socket| (Source::Connection, socket, writes)));
         watched.extend(self.commands.descriptors().map(|pipe| (Source::Commands, pipe, false)));
@@ -98,7 +119,12 @@ impl Agent {
             .iter()
             .map(|(_, descriptor, writes)| PollFd::new(descriptor, interest(*writes)))
             .collect();
-        let deadlines = [self.commands.next_deadline(), self.interpreter.next_deadline()];
+        let deadlines = [
+            self.commands.next_deadline(),
+            self.interpreter.next_deadline(),
+            self.workload.next_patrol(),
+            self.expires_at,
+        ];
         let remaining = deadlines.into_iter().flatten().min().map(|at| at - Instant::now());
         match poll(&mut polled, remaining.map(Timespec::try_from).transpose()?.as_ref()) {
             Ok(_) | Err(Errno::INTR | Errno::NOMEM) => {}
@@ -111,7 +137,7 @@ impl Agent {
     /// Collects every child that has exited, orphans included.
     fn reap(&mut self) {
         let _ = rustix::io::read(&self.exits, &mut [0; 128]);
-        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+        while let Some((pid, status)) = self.workload.reap() {
             let (workload, host) = (&mut self.workload, &mut self.host);
             match self.interpreter.reaped(pid, status, workload, host) {
                 Some(pipes) => self.commands.abandon(pipes),
@@ -129,7 +155,10 @@ impl Agent {
                 self.gathered = None;
                 self.commands.start(caller, &argv, limits, id, workload, host);
             }
+            Request::Answer { number, reply } => self.interpreter.answer(caller, number, &reply),
             Request::Eval { program, limits } => {
+                let expiry = program.sandbox_expires_in.map(|lifetime| Instant::now() + lifetime);
+                self.expires_at = self.expires_at.or(expiry);
                 // A new interpreter would inherit the agent's one CPU.
                 self.gathered.take_if(|_| self.interpreter.pid().is_none());
                 self.interpreter.eval(caller, (program, limits), id, workload, host);

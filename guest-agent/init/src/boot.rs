@@ -71,6 +71,10 @@ fn mount_kernel_filesystems() -> Result<()> {
         fs::create_dir("/tmp")?;
         rustix::fs::chmod("/tmp", rustix::fs::Mode::from_raw_mode(0o1777))?;
     }
+    Ok(link_descriptors()?)
+}
+
+pub fn link_descriptors() -> io::Result<()> {
     symlink("/proc/self/fd", "/dev/fd")?;
     for (number, name) in ["stdin", "stdout", "stderr"].into_iter().enumerate() {
         symlink(format!("/proc/self/fd/{number}"), format!("/dev/{name}"))?;
@@ -78,13 +82,18 @@ fn mount_kernel_filesystems() -> Result<()> {
     Ok(())
 }
 
-fn mount_at(target: &str, kind: &str, flags: MountFlags, options: &std::ffi::CStr) -> Result<()> {
+pub fn mount_at(
+    target: &str,
+    kind: &str,
+    flags: MountFlags,
+    options: &std::ffi::CStr,
+) -> Result<()> {
     fs::create_dir_all(target)
         .and_then(|()| Ok(mount(kind, target, kind, flags, options)?))
         .with_context(|| format!("mounting {kind} at {target}"))
 }
 
-fn raise_loopback() -> io::Result<()> {
+pub fn raise_loopback() -> io::Result<()> {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
     // SAFETY: `ifreq` is plain data, for which zeros are valid.
     let mut request: libc::ifreq = unsafe { mem::zeroed() };

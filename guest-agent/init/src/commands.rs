@@ -1,15 +1,16 @@
 //! Commands that run for an `Exec` call.
 
 use std::os::fd::BorrowedFd;
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, WaitStatus};
+use rustix::process::Pid;
 use warmfork_protocol::{Ending, Limits};
 
-use crate::cgroup::Workload;
 use crate::host::{Caller, Host};
 use crate::output::{Capture, OutputPipes};
 use crate::process::{Process, not_started};
+use crate::workload::Workload;
 
 #[derive(Default)]
 pub struct Commands {
@@ -76,7 +77,7 @@ impl Commands {
     pub fn reaped(
         &mut self,
         pid: Pid,
-        status: WaitStatus,
+        status: ExitStatus,
         workload: &mut Workload,
         host: &mut Host,
     ) {

@@ -1,4 +1,4 @@
-//! The agent's end of the link to the host, over vsock.
+//! The agent's end of the link to the host, over vsock or one Unix socket.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::{io, mem};
@@ -19,7 +19,7 @@ pub struct Caller {
 }
 
 pub struct Host {
-    listener: OwnedFd,
+    listener: Option<OwnedFd>,
     connection: Option<OwnedFd>,
     link: Link<Response, Call>,
     buffer: Box<[u8]>,
@@ -37,12 +37,21 @@ impl Host {
             return Err(io::Error::last_os_error());
         }
         net::listen(&listener, 8)?;
-        let buffer = vec![0; 64 << 10].into_boxed_slice();
-        Ok(Self { listener, connection: None, link: Link::new(MAX_CALL_BYTES), buffer })
+        Ok(Self { listener: Some(listener), ..Self::over(None) })
     }
 
-    pub fn listener(&self) -> BorrowedFd<'_> {
-        self.listener.as_fd()
+    /// With no listener, so that the end of `connection` is final.
+    pub fn over(connection: Option<OwnedFd>) -> Self {
+        let buffer = vec![0; 64 << 10].into_boxed_slice();
+        Self { listener: None, connection, link: Link::new(MAX_CALL_BYTES), buffer }
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.listener.is_none() && self.connection.is_none()
+    }
+
+    pub fn listener(&self) -> Option<BorrowedFd<'_>> {
+        self.listener.as_ref().map(AsFd::as_fd)
     }
 
     pub fn connection(&self) -> Option<BorrowedFd<'_>> {
@@ -55,16 +64,13 @@ impl Host {
 
     /// Takes a new connection from the host in place of the current one.
     pub fn accept(&mut self) {
+        let Some(listener) = &self.listener else { return };
         let (mut peer, mut length) = (address(0, 0), ADDRESS_BYTES);
         let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
         // SAFETY: `peer` has room for `length` bytes, and a descriptor returned is ours alone.
         let connection = unsafe {
-            let accepted = libc::accept4(
-                self.listener.as_raw_fd(),
-                (&raw mut peer).cast(),
-                &mut length,
-                flags,
-            );
+            let accepted =
+                libc::accept4(listener.as_raw_fd(), (&raw mut peer).cast(), &mut length, flags);
             (accepted >= 0).then(|| OwnedFd::from_raw_fd(accepted))
         };
         if connection.is_some() && peer.svm_cid == libc::VMADDR_CID_HOST {

@@ -3,7 +3,7 @@
 use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::Duration;
 
@@ -26,7 +26,8 @@ struct EntropyCredit {
 }
 
 pub struct Identity {
-    random: File,
+    /// `None` where the kernel, with its entropy and its clock, is the host's.
+    random: Option<File>,
     hostname: File,
     machine_id: File,
     hosts: File,
@@ -36,11 +37,12 @@ pub struct Identity {
 
 impl Identity {
     /// Covers the image's identity files with the agent's own, as Docker does.
-    pub fn new() -> Result<Self> {
+    pub fn new(has_own_kernel: bool) -> Result<Self> {
+        let cover = if has_own_kernel { cover } else { supplant };
         let image_hosts = fs::read_to_string("/etc/hosts").unwrap_or_default();
         let has_localhost = image_hosts.split_whitespace().any(|word| word == "localhost");
         Ok(Self {
-            random: File::open("/dev/urandom")?,
+            random: has_own_kernel.then(|| File::open("/dev/urandom")).transpose()?,
             hostname: cover("hostname")?,
             machine_id: cover("machine-id")?,
             hosts: cover("hosts")?,
@@ -54,8 +56,10 @@ impl Identity {
     }
 
     pub fn renew(&mut self, renewal: &Renewal) -> Result<()> {
-        set_clock(renewal.now)?;
-        self.reseed_kernel(renewal.kernel_entropy).context("reseeding the kernel")?;
+        if let Some(random) = &self.random {
+            set_clock(renewal.now)?;
+            reseed_kernel(random, renewal.kernel_entropy).context("reseeding the kernel")?;
+        }
         let name = &renewal.sandbox_id;
         rustix::system::sethostname(name.as_bytes()).context("setting the hostname")?;
         replace(&self.hostname, &format!("{name}\n")).context("writing /etc/hostname")?;
@@ -77,18 +81,18 @@ impl Identity {
         };
         own_line(name) + &current.replacen(&own_line(&self.sandbox_id), "", 1)
     }
+}
 
-    fn reseed_kernel(&self, bytes: [u8; 32]) -> io::Result<()> {
-        let credit = EntropyCredit { bits: 256, length: 32, bytes };
-        // Adding entropy alone would leave the old key in use for up to a minute.
-        for request in [RNDADDENTROPY, RNDRESEEDCRNG] {
-            // SAFETY: the first reads a `rand_pool_info` of `length` bytes; the second reads nothing.
-            if unsafe { libc::ioctl(self.random.as_raw_fd(), request, &credit) } != 0 {
-                return Err(io::Error::last_os_error());
-            }
+fn reseed_kernel(random: &File, bytes: [u8; 32]) -> io::Result<()> {
+    let credit = EntropyCredit { bits: 256, length: 32, bytes };
+    // Adding entropy alone would leave the old key in use for up to a minute.
+    for request in [RNDADDENTROPY, RNDRESEEDCRNG] {
+        // SAFETY: the first reads a `rand_pool_info` of `length` bytes; the second reads nothing.
+        if unsafe { libc::ioctl(random.as_raw_fd(), request, &credit) } != 0 {
+            return Err(io::Error::last_os_error());
         }
-        Ok(())
     }
+    Ok(())
 }
 
 pub fn set_clock(now: Duration) -> Result<()> {
@@ -109,6 +113,18 @@ fn cover(name: &str) -> Result<File> {
         Ok(file)
     };
     bind().with_context(|| format!("covering {}", target.display()))
+}
+
+/// For a root that is in memory already, and in which nothing can be mounted.
+fn supplant(name: &str) -> Result<File> {
+    let target = Path::new("/etc").join(name);
+    let open = || {
+        let mut options = OpenOptions::new();
+        options.read(true).write(true).create(true).truncate(true);
+        options.custom_flags(libc::O_NOFOLLOW).open(&target)
+    };
+    let replace_link = |_| fs::remove_file(&target).and_then(|()| open());
+    open().or_else(replace_link).with_context(|| format!("writing {}", target.display()))
 }
 
 fn replace(file: &File, text: &str) -> io::Result<()> {

@@ -5,17 +5,21 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, WaitStatus};
-use warmfork_protocol::{Ending, Exception, Limits, Program, Renewal, Reply, Status, Stream};
+use rustix::process::Pid;
+use warmfork_protocol::{
+    Ending, Exception, Limits, MAX_CALLBACKS_IN_FLIGHT, Program, Renewal, Reply, Status, Stream,
+};
 
-use crate::cgroup::Workload;
 use crate::host::{Caller, Host};
 use crate::lane::{self, Message};
 use crate::output::{Capture, OutputPipes};
 use crate::process::{not_started, plain_ending};
 use crate::runner::Runner;
+use crate::workload::Workload;
 
 /// How many grace periods a restart may add to a call. The host waits for ten.
 const RESTART_GRACES: u32 = 7;
@@ -55,9 +59,16 @@ struct Eval {
     interrupted: bool,
     /// The side lane has taken the interruption, so the interpreter's lock is not stuck.
     heard: bool,
+    /// How many more callbacks may await their answers. `None` if nobody serves them.
+    callback_room: Option<usize>,
 }
 
 impl Interpreter {
+    /// One that a parent has warmed, or that has no Python if there is no `runner`.
+    pub fn forked(runner: Option<Runner>, preload: Vec<String>, status: Status) -> Self {
+        Self { runner, preload, status, ..Self::default() }
+    }
+
     pub fn status(&self) -> Status {
         self.status.clone()
     }
@@ -117,6 +128,32 @@ impl Interpreter {
         self.dispatch(lane::RENEW, &[entropy, renewal.sandbox_id.as_bytes()], Work::Renew(caller));
     }
 
+    pub fn answer(&mut self, caller: Caller, number: u64, reply: &[u8]) {
+        let Some(runner) = &mut self.runner else { return };
+        for Task { ticket, work } in &mut self.tasks {
+            if let Work::Eval(Eval { capture, callback_room: Some(room), .. }) = work
+                && capture.caller == caller
+            {
+                *room += 1;
+                runner.send(false, lane::ANSWER, *ticket, &[&number.to_le_bytes(), reply]);
+            }
+        }
+    }
+
+    /// Fails the callbacks of calls whose callers a fork or a pause has left behind. Asking again
+    /// would fire each a second time.
+    pub fn disconnect_orphans(&mut self, host: &Host) {
+        let Some(runner) = &mut self.runner else { return };
+        for Task { ticket, work } in &mut self.tasks {
+            if let Work::Eval(eval) = work
+                && !host.is_waiting(eval.capture.caller)
+                && eval.callback_room.take().is_some()
+            {
+                runner.send(false, lane::ANSWER, *ticket, &[]);
+            }
+        }
+    }
+
     /// Each descriptor to read, and whether it has something to write.
     pub fn descriptors(&self) -> impl Iterator<Item = (BorrowedFd<'_>, bool)> {
         self.runner.iter().flat_map(|runner| {
@@ -141,7 +178,11 @@ impl Interpreter {
         let messages = runner.exchange();
         // After the lanes, so that all that a finished call printed is already in the pipes.
         self.forward_output(host);
+        let fault = self.runner.as_mut().and_then(|runner| runner.fault.take());
         messages.into_iter().for_each(|message| self.handle(&message, host));
+        if let Some(message) = fault {
+            self.fail_calls(message, host);
+        }
     }
 
     pub fn enforce_deadlines(&mut self, now: Instant, host: &mut Host) {
@@ -179,7 +220,7 @@ impl Interpreter {
     pub fn reaped(
         &mut self,
         pid: Pid,
-        status: WaitStatus,
+        status: ExitStatus,
         workload: &mut Workload,
         host: &mut Host,
     ) -> Option<OutputPipes> {
@@ -188,9 +229,7 @@ impl Interpreter {
         let runner = self.runner.take()?;
         let ending = match runner.process.ending(status) {
             // Its cgroup also counts kills of its subprocesses, in calls long past.
-            Ending::OutOfMemory if status.terminating_signal() != Some(libc::SIGKILL) => {
-                plain_ending(status)
-            }
+            Ending::OutOfMemory if status.signal() != Some(libc::SIGKILL) => plain_ending(status),
             ending => ending,
         };
         let cpu_time = runner.process.job.cpu_time();
@@ -217,6 +256,16 @@ impl Interpreter {
         Some(runner.process.pipes)
     }
 
+    /// The code has written to a lane, so nothing more from this interpreter can be understood.
+    fn fail_calls(&mut self, message: String, host: &mut Host) {
+        let (class, traceback) = ("ProtocolError".into(), format!("ProtocolError: {message}\n"));
+        let ending = Ending::Raised(Exception { class, message, traceback, line: None });
+        let is_eval = |task: &&Task| matches!(task.work, Work::Eval(_));
+        let tickets: Vec<_> = self.tasks.iter().filter(is_eval).map(|task| task.ticket).collect();
+        tickets.into_iter().for_each(|ticket| self.complete(ticket, ending.clone(), host));
+        self.runner.iter().for_each(|runner| runner.process.job.kill());
+    }
+
     fn start(
         &mut self,
         caller: Option<Caller>,
@@ -241,11 +290,12 @@ impl Interpreter {
             grace: limits.grace,
             interrupted: false,
             heard: false,
+            callback_room: (!program.context.is_empty()).then_some(MAX_CALLBACKS_IN_FLIGHT),
         };
         let fields = [
             program.source.as_bytes(),
             program.file_name.as_deref().unwrap_or("").as_bytes(),
-            program.variables.as_bytes(),
+            program.context.as_bytes(),
             &limits.output_bytes.to_le_bytes(),
             if program.is_last { b"1" } else { b"" },
         ];
@@ -287,10 +337,17 @@ impl Interpreter {
                 };
                 eval.capture.forward(host, stream, message.bytes(1));
             }
+            (lane::CALLBACK, Some(Work::Eval(eval))) => {
+                let number = message.bytes(0).try_into().map(u64::from_le_bytes);
+                if let (Ok(number), Some(room @ 1..)) = (number, &mut eval.callback_room) {
+                    *room -= 1;
+                    let request = message.bytes(1).to_vec();
+                    host.reply(eval.capture.caller, Reply::Callback { number, request });
+                }
+            }
             (lane::INTERRUPT, Some(Work::Eval(eval))) => eval.heard = true,
             (lane::DONE, Some(Work::Warm(_))) => {
-                let version = |index| Some(message.text(index)).filter(|text| !text.is_empty());
-                self.status = Status { python_version: version(0), numpy_version: version(1) };
+                self.status = message.status();
                 self.complete(message.ticket, Ending::Exited(0), host);
             }
             (lane::DONE, _) => {

@@ -9,14 +9,15 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use warmfork_protocol::{MAX_CALLBACK_BYTES, Status};
 
 const HEADER_BYTES: usize = 13;
 /// User code shares the runner's process, so what arrives is bounded like any other input.
-const MAX_BODY_BYTES: usize = 96 << 10;
+const MAX_BODY_BYTES: usize = MAX_CALLBACK_BYTES + 64;
 
 /// To the runner. Fields: the modules to import.
 pub const WARM: u8 = 1;
-/// To the runner. Fields: source, file name, variables, output limit, whether it is the last.
+/// To the runner. Fields: source, file name, context, output limit, whether it is the last.
 pub const EVAL: u8 = 2;
 /// To the runner. Fields: entropy, sandbox id.
 pub const RENEW: u8 = 3;
@@ -28,6 +29,16 @@ pub const OUTPUT: u8 = 5;
 pub const DONE: u8 = 6;
 /// From the runner. Fields: class, message, traceback, line.
 pub const RAISED: u8 = 7;
+/// From the runner, on the side lane. Fields: number (u64), request.
+pub const CALLBACK: u8 = 8;
+/// To the runner, on the side lane. Fields: number, reply; or none, if no answer will ever come.
+pub const ANSWER: u8 = 9;
+
+/// Why a lane is of no more use.
+pub enum Broken {
+    Closed,
+    Garbled(String),
+}
 
 #[derive(Debug, PartialEq)]
 pub struct Message {
@@ -43,6 +54,12 @@ impl Message {
 
     pub fn text(&self, index: usize) -> String {
         String::from_utf8_lossy(self.bytes(index)).into_owned()
+    }
+
+    /// What a `DONE` says after `WARM`.
+    pub fn status(&self) -> Status {
+        let version = |index| Some(self.text(index)).filter(|text| !text.is_empty());
+        Status { python_version: version(0), numpy_version: version(1) }
     }
 }
 
@@ -69,14 +86,7 @@ impl Lane {
     }
 
     pub fn send(&mut self, kind: u8, ticket: u64, fields: &[impl AsRef<[u8]>]) {
-        let length: usize = fields.iter().map(|field| 4 + field.as_ref().len()).sum();
-        self.output.extend((length as u32).to_le_bytes());
-        self.output.push(kind);
-        self.output.extend(ticket.to_le_bytes());
-        for field in fields.iter().map(AsRef::as_ref) {
-            self.output.extend((field.len() as u32).to_le_bytes());
-            self.output.extend(field);
-        }
+        encode(&mut self.output, kind, ticket, fields);
         self.flush();
     }
 
@@ -90,29 +100,46 @@ impl Lane {
         }
     }
 
-    /// The messages that have arrived whole, or `None` if the lane is closed or garbled.
-    pub fn receive(&mut self) -> Option<Vec<Message>> {
+    /// The messages that have arrived whole.
+    pub fn receive(&mut self) -> Result<Vec<Message>, Broken> {
         self.input.reserve(self.input.len().max(1024));
         match net::recv(&self.socket, spare_capacity(&mut self.input), RecvFlags::DONTWAIT) {
             Ok((1.., _)) | Err(Errno::AGAIN) => {}
-            _ => return None,
+            _ => return Err(Broken::Closed),
         }
-        let mut messages = Vec::new();
-        let mut rest = self.input.as_slice();
-        while let Some((header, after)) = rest.split_first_chunk::<HEADER_BYTES>() {
-            let length = u32::from_le_bytes(*header.first_chunk()?) as usize;
-            if length > MAX_BODY_BYTES {
-                return None;
-            }
-            let Some((body, after)) = after.split_at_checked(length) else { break };
-            let ticket = u64::from_le_bytes(*header.last_chunk()?);
-            messages.push(Message { kind: header[4], ticket, fields: split_fields(body)? });
-            rest = after;
+        let (mut messages, mut rest) = (Vec::new(), self.input.as_slice());
+        while let Some(message) = take_message(&mut rest).map_err(Broken::Garbled)? {
+            messages.push(message);
         }
         let used = self.input.len() - rest.len();
         self.input.drain(..used);
-        Some(messages)
+        Ok(messages)
     }
+}
+
+pub fn encode(output: &mut Vec<u8>, kind: u8, ticket: u64, fields: &[impl AsRef<[u8]>]) {
+    let length: usize = fields.iter().map(|field| 4 + field.as_ref().len()).sum();
+    output.extend((length as u32).to_le_bytes());
+    output.push(kind);
+    output.extend(ticket.to_le_bytes());
+    for field in fields.iter().map(AsRef::as_ref) {
+        output.extend((field.len() as u32).to_le_bytes());
+        output.extend(field);
+    }
+}
+
+/// Takes the first message off `bytes`, if it is whole.
+pub fn take_message(bytes: &mut &[u8]) -> Result<Option<Message>, String> {
+    let Some((header, after)) = bytes.split_first_chunk::<HEADER_BYTES>() else { return Ok(None) };
+    let [a, b, c, d, kind, ticket @ ..] = *header;
+    let length = u32::from_le_bytes([a, b, c, d]) as usize;
+    if length > MAX_BODY_BYTES {
+        return Err(format!("the interpreter sent a frame of {length} bytes; the limit is 1 MiB"));
+    }
+    let Some((body, after)) = after.split_at_checked(length) else { return Ok(None) };
+    let fields = split_fields(body).ok_or("the interpreter sent a malformed frame")?;
+    *bytes = after;
+    Ok(Some(Message { kind, ticket: u64::from_le_bytes(ticket), fields }))
 }
 
 fn split_fields(mut body: &[u8]) -> Option<Vec<Vec<u8>>> {

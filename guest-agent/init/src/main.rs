@@ -1,36 +1,45 @@
-//! The guest agent: PID 1 of every sandbox, started from the initramfs.
+//! The guest agent: PID 1 of every sandbox, in a VM or in namespaces of the host's kernel.
 //!
 //! It is one thread around one `poll`, so that a fork wakes little and dirties few pages.
 
 mod agent;
 mod boot;
-mod cgroup;
 mod commands;
 mod host;
 mod identity;
 mod interpreter;
 mod lane;
 mod output;
+mod parent;
 mod process;
 mod quiet;
 mod runner;
+mod workload;
 
 use std::convert::Infallible;
 
 use rustix::system::{RebootCommand, reboot};
+use warmfork_protocol::parent::LAUNCH_ARGUMENT;
 
 fn main() {
-    if std::process::id() != 1 {
-        eprintln!("warmfork-agent runs only as PID 1 of a guest");
-        std::process::exit(2);
-    }
-    let Err(error) = run();
+    // A kernel passes on what it does not know of its command line, so the name decides.
+    let mut arguments = std::env::args();
+    let is_guest = arguments.next().is_some_and(|name| name == "/init") && std::process::id() == 1;
+    let Err(error) = match arguments.next().as_deref() {
+        _ if is_guest => run_guest(),
+        Some(LAUNCH_ARGUMENT) => parent::launch(),
+        Some(parent::SERVE_ARGUMENT) => parent::serve(),
+        _ => Err(anyhow::anyhow!("only warmfork starts this program")),
+    };
     // The host shows the end of the console when a guest stops.
     eprintln!("warmfork-agent: {error:#}");
-    let _ = reboot(RebootCommand::Restart);
+    if is_guest {
+        let _ = reboot(RebootCommand::Restart);
+    }
+    std::process::exit(2);
 }
 
-fn run() -> anyhow::Result<Infallible> {
+fn run_guest() -> anyhow::Result<Infallible> {
     boot::prepare_guest()?;
-    agent::Agent::new()?.run()
+    agent::Agent::in_guest()?.run()
 }

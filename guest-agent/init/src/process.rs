@@ -1,20 +1,21 @@
-//! Starting a program inside its job's cgroup, and telling how it ended.
+//! Starting a program as a job, and telling how it ended.
 
 use std::ffi::CString;
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::{io, mem, ptr};
 
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Pid, WaitStatus};
+use rustix::process::Pid;
 use warmfork_protocol::Ending;
 
-use crate::cgroup::{Job, Workload};
 use crate::output::OutputPipes;
+use crate::workload::{Job, Workload};
 
 const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-const CLONE_INTO_CGROUP: u64 = 1 << 33;
 /// Above any number that a child's descriptors are moved to.
 const SPARE_DESCRIPTOR: libc::c_int = 10;
 
@@ -24,7 +25,7 @@ pub struct Process {
     pub pipes: OutputPipes,
     program: String,
     /// Holds an `errno` if `execve` failed. Read after the exit, since a frozen child cannot write.
-    exec_error: OwnedFd,
+    exec_error: Option<OwnedFd>,
 }
 
 impl Process {
@@ -44,9 +45,11 @@ impl Process {
         let (exec_error, error_writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         let descriptors = [&[stdin.as_fd(), stdout.as_fd(), stderr.as_fd()], extra].concat();
 
-        let job = workload.new_job()?;
-        match fork_into(&job) {
-            Ok(Some(pid)) => Ok(Self { pid, job, pipes, program: program.clone(), exec_error }),
+        let mut job = workload.new_job()?;
+        match job.fork() {
+            Ok(Some(pid)) => {
+                Ok(Self { pid, job, pipes, program: program.clone(), exec_error: Some(exec_error) })
+            }
             Ok(None) => {
                 let error = become_program(&path, &arguments, &environment, &descriptors);
                 let errno = error.raw_os_error().unwrap_or(libc::EINVAL);
@@ -61,9 +64,14 @@ impl Process {
         }
     }
 
-    pub fn ending(&self, status: WaitStatus) -> Ending {
+    /// One that another process has started for us.
+    pub fn adopt(pid: Pid, job: Job, pipes: OutputPipes) -> Self {
+        Self { pid, job, pipes, program: String::new(), exec_error: None }
+    }
+
+    pub fn ending(&self, status: ExitStatus) -> Ending {
         let mut errno = [0; 4];
-        if rustix::io::read(&self.exec_error, &mut errno) == Ok(errno.len()) {
+        if self.exec_error.iter().any(|pipe| rustix::io::read(pipe, &mut errno) == Ok(4)) {
             let error = io::Error::from_raw_os_error(i32::from_ne_bytes(errno));
             return not_started(&self.program, &error);
         }
@@ -76,9 +84,9 @@ impl Process {
     }
 }
 
-pub fn plain_ending(status: WaitStatus) -> Ending {
-    let signaled = Ending::Signaled(status.terminating_signal().unwrap_or(0));
-    status.exit_status().map_or(signaled, Ending::Exited)
+pub fn plain_ending(status: ExitStatus) -> Ending {
+    let signaled = Ending::Signaled(status.signal().unwrap_or(0));
+    status.code().map_or(signaled, Ending::Exited)
 }
 
 pub fn not_started(program: &str, error: &io::Error) -> Ending {
@@ -127,7 +135,7 @@ pub fn set_real_time(real_time: bool) -> io::Result<()> {
     }
 }
 
-fn environment(sandbox_id: &str) -> [String; 5] {
+pub fn environment(sandbox_id: &str) -> [String; 5] {
     [
         format!("PATH={SEARCH_PATH}"),
         "HOME=/root".into(),
@@ -135,20 +143,6 @@ fn environment(sandbox_id: &str) -> [String; 5] {
         format!("HOSTNAME={sandbox_id}"),
         format!("WARMFORK_SANDBOX_ID={sandbox_id}"),
     ]
-}
-
-/// Like `fork`, but the child is born in the cgroup: moving it there would wait for RCU.
-fn fork_into(job: &Job) -> io::Result<Option<Pid>> {
-    // SAFETY: `clone_args` is plain data, for which zeros mean "not used".
-    let mut arguments: libc::clone_args = unsafe { mem::zeroed() };
-    arguments.flags = CLONE_INTO_CGROUP;
-    arguments.exit_signal = libc::SIGCHLD as u64;
-    arguments.cgroup = job.directory().as_raw_fd() as u64;
-    // SAFETY: the agent has one thread, so the child's copy of its memory is consistent.
-    match unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) } {
-        -1 => Err(io::Error::last_os_error()),
-        pid => Ok(Pid::from_raw(pid as i32)),
-    }
 }
 
 fn become_program(

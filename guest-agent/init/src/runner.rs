@@ -4,11 +4,14 @@ use std::io;
 use std::os::fd::AsFd;
 
 use crate::boot::AGENT_DIR;
-use crate::cgroup::Workload;
-use crate::lane::{Lane, Message};
+use crate::lane::{Broken, Lane, Message};
 use crate::process::{Process, find_program};
+use crate::workload::Workload;
 
-const RUNNER_SOURCE: &str = include_str!("runner.py");
+const MODULES: [(&str, &str); 2] = [
+    ("runner.py", include_str!("python/runner.py")),
+    ("warmfork_bridge.py", include_str!("python/warmfork_bridge.py")),
+];
 /// A real-time signal, which user code is unlikely to handle. `runner.py` has the same number.
 const INTERRUPT_SIGNAL: libc::c_int = 44;
 
@@ -18,24 +21,37 @@ pub struct Runner {
     pub lanes: Option<[Lane; 2]>,
     pub main_ticket: Option<u64>,
     pub startup_errors: Vec<u8>,
+    /// What was wrong on a lane, until that is dealt with.
+    pub fault: Option<String>,
+}
+
+/// Writes the runner's modules where Python can run them, and finds that Python.
+pub fn install() -> io::Result<String> {
+    let python = find_program("python3").or_else(|| find_program("python"));
+    let missing = || io::Error::new(io::ErrorKind::NotFound, "the image has no Python");
+    for (name, source) in MODULES {
+        std::fs::write(format!("{AGENT_DIR}/{name}"), source)?;
+    }
+    python.ok_or_else(missing)
 }
 
 impl Runner {
     pub fn spawn(sandbox_id: &str, workload: &mut Workload) -> io::Result<Self> {
-        let python = find_program("python3").or_else(|| find_program("python"));
-        let missing = || io::Error::new(io::ErrorKind::NotFound, "the image has no Python");
-        let script = format!("{AGENT_DIR}/runner.py");
-        std::fs::write(&script, RUNNER_SOURCE)?;
+        let argv = [install()?, format!("{AGENT_DIR}/runner.py")];
         let ((main, main_end), (side, side_end)) = (Lane::new()?, Lane::new()?);
-        let argv = [python.ok_or_else(missing)?, script];
         let process =
             Process::spawn(&argv, sandbox_id, &[main_end.as_fd(), side_end.as_fd()], workload)?;
-        Ok(Self {
+        Ok(Self::new(process, [main, side]))
+    }
+
+    pub fn new(process: Process, lanes: [Lane; 2]) -> Self {
+        Self {
             process,
-            lanes: Some([main, side]),
+            lanes: Some(lanes),
             main_ticket: None,
             startup_errors: Vec::new(),
-        })
+            fault: None,
+        }
     }
 
     pub fn send(&mut self, on_main: bool, kind: u8, ticket: u64, fields: &[&[u8]]) {
@@ -46,13 +62,15 @@ impl Runner {
 
     pub fn exchange(&mut self) -> Vec<Message> {
         let mut messages = Vec::new();
-        let healthy = self.lanes.iter_mut().flatten().all(|lane| {
+        let exchanged = self.lanes.iter_mut().flatten().try_for_each(|lane| {
             lane.flush();
-            lane.receive().map(|arrived| messages.extend(arrived)).is_some()
+            lane.receive().map(|arrived| messages.extend(arrived))
         });
-        if !healthy {
+        match exchanged {
+            Ok(()) => {}
             // It is exiting, or has become another program. Its calls end when it is reaped.
-            self.lanes = None;
+            Err(Broken::Closed) => self.lanes = None,
+            Err(Broken::Garbled(fault)) => (self.lanes, self.fault) = (None, Some(fault)),
         }
         messages
     }

@@ -2,23 +2,31 @@
 //!
 //! The host connects to [`VSOCK_PORT`]. A [`Link`] turns that connection, and any that replaces it,
 //! into one ordered stream of messages each way. The host sends [`Call`]s, several at a time; the
-//! agent sends each call's [`Reply::Output`] as it comes, and then exactly one other [`Reply`].
+//! agent sends each call's [`Reply::Output`] and [`Reply::Callback`] as they come, and then exactly
+//! one other [`Reply`]. Outside a VM the connection is a Unix socket that a [`parent`] is handed.
 
+mod channel;
 mod link;
 mod message;
+pub mod parent;
 
+pub use channel::{Channel, MAX_DESCRIPTORS};
 pub use link::{Incoming, Link, LinkError};
 pub use message::*;
 
 /// Agents live on inside snapshots, so a version's encoding never changes: variants may be added
 /// at the end of an enum, and anything else takes a new version.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// Where the agent listens.
 pub const VSOCK_PORT: u32 = 52;
 /// The largest encoded call.
 pub const MAX_CALL_BYTES: usize = 20 << 20;
 /// The largest encoded reply. Output travels in chunks, so a guest cannot make a host buffer much.
-pub const MAX_REPLY_BYTES: usize = 128 << 10;
+pub const MAX_REPLY_BYTES: usize = MAX_CALLBACK_BYTES + (4 << 10);
+/// The largest request of a callback.
+pub const MAX_CALLBACK_BYTES: usize = 1 << 20;
+/// The most callbacks of one call that await their answers.
+pub const MAX_CALLBACKS_IN_FLIGHT: usize = 16;
 /// The most output in one reply.
 pub const MAX_CHUNK_BYTES: usize = 32 << 10;
 /// What the agent prints to the console once it listens.

@@ -53,6 +53,7 @@ pub struct Link<Out, In> {
     last_sent: u64,
     last_received: u64,
     unacknowledged: VecDeque<(u64, Vec<u8>)>,
+    unacknowledged_bytes: usize,
     bytes_to_acknowledge: usize,
     connection: Connection,
     messages: PhantomData<fn(Out) -> In>,
@@ -76,6 +77,7 @@ impl<Out: Serialize, In: DeserializeOwned> Link<Out, In> {
             last_sent: 0,
             last_received: 0,
             unacknowledged: VecDeque::new(),
+            unacknowledged_bytes: 0,
             bytes_to_acknowledge: 0,
             connection: Connection::default(),
             messages: PhantomData,
@@ -94,7 +96,7 @@ impl<Out: Serialize, In: DeserializeOwned> Link<Out, In> {
     /// Opens our side of a connection, and replays what the peer may have missed in `session`.
     pub fn greet(&mut self, session: u64) {
         if self.session.replace(session).is_some_and(|earlier| earlier != session) {
-            (self.last_sent, self.last_received) = (0, 0);
+            (self.last_sent, self.last_received, self.unacknowledged_bytes) = (0, 0, 0);
             self.unacknowledged.clear();
         }
         self.connection.we_greeted = true;
@@ -112,7 +114,13 @@ impl<Out: Serialize, In: DeserializeOwned> Link<Out, In> {
             push_frame(&mut self.connection.output, self.last_sent, self.last_received, &payload);
             self.bytes_to_acknowledge = 0;
         }
+        self.unacknowledged_bytes += HEADER_BYTES + payload.len();
         self.unacknowledged.push_back((self.last_sent, payload));
+    }
+
+    /// How much is held for a peer that has yet to read it, or to acknowledge it.
+    pub fn backlog(&self) -> usize {
+        self.unacknowledged_bytes.max(self.output().len())
     }
 
     /// The bytes waiting to be written to the connection.
@@ -145,7 +153,11 @@ impl<Out: Serialize, In: DeserializeOwned> Link<Out, In> {
             else {
                 break;
             };
-            while self.unacknowledged.pop_front_if(|(held, _)| *held <= acknowledged).is_some() {}
+            while let Some((_, sent)) =
+                self.unacknowledged.pop_front_if(|(held, _)| *held <= acknowledged)
+            {
+                self.unacknowledged_bytes -= HEADER_BYTES + sent.len();
+            }
 
             let expected = self.last_received + 1;
             if sequence > expected {

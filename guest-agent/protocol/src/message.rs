@@ -34,6 +34,12 @@ pub enum Request {
     SetClock(Duration),
     /// Waits for the guest kernel's deferred work, ahead of a snapshot with many children.
     Settle,
+    /// For a [`Reply::Callback`] of the call whose id this bears. It has no reply.
+    Answer {
+        number: u64,
+        #[serde(with = "serde_bytes")]
+        reply: Vec<u8>,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -50,10 +56,13 @@ pub struct Program {
     pub source: String,
     /// `None` for a cell, whose last expression gives its value. A script has a name and no value.
     pub file_name: Option<String>,
-    /// A JSON object of globals to set first, or nothing.
-    pub variables: String,
+    /// Nothing, or JSON: `vars`, the globals to set first; `async` and `sync`, the names of
+    /// callbacks; and the `token` that their requests must bear.
+    pub context: String,
     /// Ends as a Python process does: waits for its threads, and runs its exit handlers.
     pub is_last: bool,
+    /// This long from now the agent ends its sandbox, with no help from the host.
+    pub sandbox_expires_in: Option<Duration>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -84,6 +93,12 @@ pub enum Reply {
     Status(Status),
     Output(Stream, #[serde(with = "serde_bytes")] Vec<u8>),
     Finished(Finished),
+    /// The code calls a function of the caller's. Both this and its answer are JSON.
+    Callback {
+        number: u64,
+        #[serde(with = "serde_bytes")]
+        request: Vec<u8>,
+    },
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use warmfork_protocol::Request;
 use warmfork_snapshots::{Base, Captured, Change, Machine, Naming, Origin, Snapshot};
-use warmfork_vmm::Targets;
+use warmfork_vmm::{Targets, Vm};
 
-use super::{CallError, Guest};
+use crate::guest::{CallError, Guest};
 use crate::{BranchMode, Snapshots};
 
 /// A snapshot to take.
@@ -41,7 +41,7 @@ impl Guest {
             Err(_) if is_last => drop(self.thaw().await),
             Ok(snapshot) if !is_last => {
                 // Without this the next capture is only larger.
-                let _ = self.monitor_step(self.vm.commit(snapshot.contents.disk.stack())).await;
+                let _ = self.monitor_step(self.vm()?.commit(snapshot.contents.disk.stack())).await;
             }
             _ => {}
         }
@@ -69,7 +69,7 @@ impl Guest {
             disk: disk.file().clone(),
         };
 
-        let early = self.monitor_step(self.vm.precopy(&targets)).await?;
+        let early = self.monitor_step(self.vm()?.precopy(&targets)).await?;
         let paused_for = self.keep_instant(is_last).await?;
         let (branched_from, mode) = source.unzip();
         let is_too_slow = |mode| mode == BranchMode::Live && early.is_none();
@@ -84,7 +84,7 @@ impl Guest {
         };
         on_instant(&origin);
 
-        let changed = self.monitor_step(self.vm.export(&targets)).await?;
+        let changed = self.monitor_step(self.vm()?.export(&targets)).await?;
         origin.diff_micros = is_measured.then(|| started.elapsed().as_micros() as u64);
         let memory =
             Change { draft: memory, runs: changed.memory.union(&early.unwrap_or_default()) };
@@ -98,13 +98,17 @@ impl Guest {
             .map_err(CallError::Host)
     }
 
+    fn vm(&self) -> Result<&dyn Vm, CallError> {
+        self.enclosure.vm().ok_or_else(|| CallError::Failed("only a microVM has snapshots".into()))
+    }
+
     /// User code is frozen for it, so that none runs in a child before its renewal.
     async fn keep_instant(&self, stays_frozen: bool) -> Result<Duration, CallError> {
         let (mut time_in_captures, started) = (self.capturing.lock().await, Instant::now());
         let save = async {
             self.command(Request::Freeze, self.patience).await?;
             let _suspended = self.agent.suspend().await;
-            self.monitor_step(self.vm.save()).await
+            self.monitor_step(self.vm()?.save()).await
         };
         let saved = save.await;
         let thawed = if stays_frozen { Ok(()) } else { self.thaw().await };
@@ -118,7 +122,7 @@ impl Guest {
     ) -> Result<T, CallError> {
         let done = self.within(120 * self.patience, async { Ok(step.await?) }).await;
         if let Err(CallError::Silent(_)) = done {
-            self.jail().kill_as_lost("the monitor hung while it took a snapshot");
+            self.vm()?.jail().kill_as_lost("the monitor hung while it took a snapshot");
         }
         done
     }

@@ -11,7 +11,7 @@ use warmfork_vmm::kvm::{CpuProfile, Kvm};
 use warmfork_vmm::{Builtin, Firecracker};
 
 use super::MONITOR;
-use crate::{Config, Engine, Error, ErrorCode, blocking};
+use crate::{Config, Engine, Error, ErrorCode, Rung, blocking};
 
 pub(crate) struct MicroVmHost {
     config: Config,
@@ -81,6 +81,13 @@ impl MicroVmHost {
             let message = format!("snapshot {} cannot run on this host: {reason}", snapshot.tag);
             Error::new(ErrorCode::SnapshotIncompatible, message)
         };
+        if let rung @ (Rung::ForkServer | Rung::Container) = Rung::of(machine) {
+            let message = format!(
+                "snapshot {} is of the {rung} rung, and this needs one of a microVM",
+                snapshot.tag
+            );
+            return Err(Error::needing(Rung::MicroVm.as_str(), message));
+        }
         let kind: Engine =
             machine.engine.parse().map_err(|error: Error| refuse(error.to_string()))?;
         self.engine(kind).await?.check_version(&machine.engine_version).map_err(refuse)?;

@@ -1,13 +1,11 @@
-//! Warm parents: what describes one, and where they are kept.
+//! A warm parent, and what describes one.
 
 use std::any::Any;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::{Arc, Mutex};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
-use tokio::sync::OnceCell;
-
-use crate::{Error, lock};
 
 /// Describes a parent. Equal keys mean parents that can stand in for each other.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -15,7 +13,7 @@ use crate::{Error, lock};
 pub struct WarmSpec {
     /// The rung.
     pub backend: String,
-    /// The modules that it must have imported.
+    /// The modules that it must have imported, beyond those of its base.
     pub preload: BTreeSet<String>,
     /// The key of the spec that it extends.
     pub base_key: Option<String>,
@@ -43,17 +41,30 @@ impl WarmSpec {
     }
 }
 
-/// A rung's warmed state. It is closed when its last clone is dropped.
-#[derive(Debug, Clone)]
+/// Whatever a rung needs to fork from a parent. Dropping it must end the parent.
+pub trait ParentState: Any + Send + Sync {
+    /// Whether it can still be forked.
+    fn is_alive(&self) -> bool {
+        true
+    }
+
+    /// Ends it now, with any children, though handles to it remain. It may be called again.
+    fn close(&self) {}
+}
+
+/// A rung's warmed state. It ends when its last clone is dropped.
+#[derive(Clone)]
 pub struct ParentHandle {
-    spec: WarmSpec,
-    state: Arc<dyn Any + Send + Sync>,
+    spec: Arc<WarmSpec>,
+    state: Arc<dyn ParentState>,
+    /// The parent that it is a layer of. The registry links them.
+    pub(super) base: Option<Arc<Self>>,
 }
 
 impl ParentHandle {
-    /// Wraps whatever a rung needs to fork from a parent of `spec`.
-    pub fn new(spec: WarmSpec, state: impl Any + Send + Sync) -> Self {
-        Self { spec, state: Arc::new(state) }
+    /// Wraps a parent of `spec`.
+    pub fn new(spec: WarmSpec, state: impl ParentState) -> Self {
+        Self { spec: spec.into(), state: Arc::new(state), base: None }
     }
 
     /// What it was warmed for.
@@ -62,25 +73,33 @@ impl ParentHandle {
     }
 
     /// The rung's own state, if it is a `T`.
-    pub fn state<T: Any>(&self) -> Option<&T> {
-        self.state.downcast_ref()
+    pub fn state<T: ParentState>(&self) -> Option<&T> {
+        (&*self.state as &dyn Any).downcast_ref()
+    }
+
+    /// The modules that it and all its ancestors have imported.
+    pub fn contents(&self) -> BTreeSet<String> {
+        self.chain().flat_map(|parent| parent.spec.preload.iter().cloned()).collect()
+    }
+
+    /// Whether it can still be forked.
+    pub fn is_alive(&self) -> bool {
+        self.state.is_alive()
+    }
+
+    /// See [`ParentState::close`].
+    pub fn close(&self) {
+        self.state.close();
+    }
+
+    /// Itself, and then its ancestors.
+    pub(super) fn chain(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |parent| parent.base.as_deref())
     }
 }
 
-/// The warm parents, by key.
-#[derive(Debug, Default)]
-pub struct ParentRegistry {
-    parents: Mutex<HashMap<String, Arc<OnceCell<ParentHandle>>>>,
-}
-
-impl ParentRegistry {
-    /// The parent for `spec`. One caller's `warm` makes it, while the others wait.
-    pub(super) async fn get_or_warm(
-        &self,
-        spec: &WarmSpec,
-        warm: impl Future<Output = Result<ParentHandle, Error>>,
-    ) -> Result<ParentHandle, Error> {
-        let slot = lock(&self.parents).entry(spec.key()).or_default().clone();
-        slot.get_or_try_init(|| warm).await.cloned()
+impl fmt::Debug for ParentHandle {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_tuple("ParentHandle").field(&self.spec).finish()
     }
 }

@@ -9,7 +9,8 @@ use warmfork_snapshots::{Naming, Origin, Store};
 
 use super::Sandbox;
 use crate::controller::Core;
-use crate::microvm::{Capture, random_bytes};
+use crate::guest::random_bytes;
+use crate::microvm::Capture;
 use crate::snapshots::Reservation;
 use crate::{Error, SnapshotInfo, SnapshotStatus, joined, lock};
 
@@ -120,6 +121,7 @@ impl Sandbox {
         branch: Branch,
         mut announce: Option<oneshot::Sender<SnapshotInfo>>,
     ) -> Result<JoinHandle<Result<SnapshotInfo, Error>>, Error> {
+        self.check_microvm("a branch")?;
         let tag = branch.tag.clone().unwrap_or_else(|| {
             let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
             format!("branch-{}-{now}-{}", self.id(), hex::encode(random_bytes::<2>()))
@@ -165,6 +167,7 @@ impl Sandbox {
             )
         };
         reservation.describe(|info| {
+            info.rung = Some(crate::Rung::MicroVm);
             (info.vcpus, info.memory_mib) = (capture.machine.vcpus, capture.machine.memory_mib);
             (info.engine, info.branched_from) =
                 (capture.machine.engine.parse().ok(), Some(self.id().into()));

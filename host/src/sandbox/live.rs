@@ -1,4 +1,4 @@
-//! One VM of a sandbox. A rollback or a resume gives the sandbox another.
+//! One guest of a sandbox. A rollback or a resume gives the sandbox another.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -9,12 +9,14 @@ use warmfork_vmm::jail::{Cause, JailSpec};
 use warmfork_vmm::{Memory, Restore};
 
 use crate::controller::Core;
-use crate::microvm::{CallError, Capture, Guest, Identity, Waking};
+use crate::guest::{CallError, Enclosure, Guest, Identity, Waking};
+use crate::microvm::Capture;
 use crate::{BranchMode, Engine, Error, ErrorCode, Snapshots, lock};
 
 pub(crate) struct Live {
     pub guest: Guest,
-    pub engine: Engine,
+    /// `None` without a VM.
+    pub engine: Option<Engine>,
     /// What its next capture is laid over. Holding it keeps its files.
     pub base: Mutex<Arc<Snapshot>>,
     /// Why we ended it, if the sandbox goes on.
@@ -22,7 +24,7 @@ pub(crate) struct Live {
     /// The snapshot that it was restored from.
     snapshot_id: String,
     lacks_working_set: AtomicBool,
-    _memory: Arc<Memory>,
+    _memory: Option<Arc<Memory>>,
 }
 
 impl Core {
@@ -59,34 +61,48 @@ impl Core {
             .map_err(Error::of_vmm)
             .map_err(|error| failure(error.code(), error.to_string()))?;
         let restored_after = started.elapsed();
-        let guest = Guest::adopt(vm, identity, waking, &self.config).await.map_err(|error| {
-            let code = match &error {
-                CallError::Stopped(stop)
-                    if matches!(stop.cause, Cause::Lost(_) | Cause::Killed) =>
-                {
-                    ErrorCode::SandboxLost
-                }
-                CallError::Silent(_) => ErrorCode::GuestUnresponsive,
-                CallError::Host(error) => error.code(),
-                CallError::Stopped(_) | CallError::Failed(_) => ErrorCode::RenewalFailed,
-            };
-            failure(code, format!("renewing the child failed: {error}"))
-        })?;
+        let guest = Guest::adopt(Enclosure::Vm(vm.into()), identity, waking, &self.config)
+            .await
+            .map_err(|error| {
+                let code = match &error {
+                    CallError::Stopped(stop)
+                        if matches!(stop.cause, Cause::Lost(_) | Cause::Killed) =>
+                    {
+                        ErrorCode::SandboxLost
+                    }
+                    CallError::Silent(_) => ErrorCode::GuestUnresponsive,
+                    CallError::Host(error) => error.code(),
+                    CallError::Stopped(_) | CallError::Failed(_) => ErrorCode::RenewalFailed,
+                };
+                failure(code, format!("renewing the child failed: {error}"))
+            })?;
         let (id, renewed_after) = (&identity.id, started.elapsed());
         tracing::debug!("{id}: restored after {restored_after:?}, renewed after {renewed_after:?}");
         Ok(Live {
             lacks_working_set: (guest.is_paged() && contents.working_set.is_none()).into(),
             guest,
-            engine,
+            engine: Some(engine),
             base: snapshot.clone().into(),
             interruption: OnceLock::new(),
             snapshot_id: snapshot.summary.id.clone(),
-            _memory: memory,
+            _memory: Some(memory),
         })
     }
 }
 
 impl Live {
+    pub fn in_namespaces(guest: Guest, snapshot: &Arc<Snapshot>) -> Self {
+        Self {
+            guest,
+            engine: None,
+            base: snapshot.clone().into(),
+            interruption: OnceLock::new(),
+            snapshot_id: snapshot.summary.id.clone(),
+            lacks_working_set: false.into(),
+            _memory: None,
+        }
+    }
+
     pub(super) fn capture(&self, naming: Naming, id: &str, mode: BranchMode) -> Capture {
         let base = lock(&self.base).clone();
         Capture {

@@ -24,11 +24,12 @@ use warmfork_protocol::Request;
 use warmfork_snapshots::{Dependents, Snapshot};
 use warmfork_vmm::jail::Cause;
 
-use self::live::Live;
+pub(crate) use self::live::Live;
+use crate::callback::Bridge;
 use crate::controller::Core;
 use crate::execution::Listener;
-use crate::microvm::{CallError, Identity, RUNG};
-use crate::{Engine, Error, ErrorCode, Eval, Exec, Execution, Limits, joined, lock};
+use crate::guest::{CallError, Identity};
+use crate::{Engine, Error, ErrorCode, Eval, Exec, Execution, Limits, Rung, joined, lock};
 
 const MAX_CALLS_IN_FLIGHT: usize = 256;
 
@@ -39,6 +40,7 @@ pub struct Sandbox(Arc<Child>);
 struct Child {
     core: Weak<Core>,
     identity: Identity,
+    rung: Rung,
     limit_is_enforced: bool,
     state: Mutex<State>,
     /// Held for a branch, and for a change of VM.
@@ -51,8 +53,10 @@ struct Child {
 #[derive(Clone)]
 struct State {
     phase: Phase,
-    engine: Engine,
+    engine: Option<Engine>,
     history: History,
+    /// When it was made, or last finished a call.
+    last_used: Duration,
 }
 
 #[derive(Clone)]
@@ -93,9 +97,9 @@ pub struct SandboxInfo {
     pub snapshot_tag: String,
     /// The rung that runs it.
     pub rung: &'static str,
-    /// The monitor under it.
-    pub engine: Engine,
-    /// The monitor's process, unless it is paused.
+    /// The monitor under it, if it is a microVM.
+    pub engine: Option<Engine>,
+    /// The monitor's process, or else the agent's, unless it is paused.
     pub pid: Option<u32>,
     /// When it was forked.
     pub created_at: SystemTime,
@@ -152,16 +156,21 @@ impl Sandbox {
         core: &Arc<Core>,
         identity: Identity,
         phase: Phase,
-        engine: Engine,
+        engine: Option<Engine>,
         history: History,
     ) -> Self {
+        let rung = if let Phase::Live(live) = &phase {
+            live.guest.enclosure.rung()
+        } else {
+            Rung::MicroVm
+        };
         Self(Arc::new(Child {
             core: Arc::downgrade(core),
             identity,
-            limit_is_enforced: core
-                .microvm()
-                .is_ok_and(|host| host.jailer.confinement().cgroup.is_none()),
-            state: Mutex::new(State { phase, engine, history }),
+            rung,
+            limit_is_enforced: rung != Rung::MicroVm
+                || core.microvm().is_ok_and(|host| host.jailer.confinement().cgroup.is_none()),
+            state: Mutex::new(State { phase, engine, history, last_used: core.config.clock.now() }),
             turn: Default::default(),
             gate: RwLock::default(),
             calls: Semaphore::new(MAX_CALLS_IN_FLIGHT),
@@ -176,21 +185,21 @@ impl Sandbox {
     /// Describes it.
     pub fn info(&self) -> SandboxInfo {
         let (identity, state) = (&self.0.identity, lock(&self.0.state));
-        let jail =
-            if let Phase::Live(live) = &state.phase { Some(live.guest.jail()) } else { None };
+        let enclosure =
+            if let Phase::Live(live) = &state.phase { Some(&live.guest.enclosure) } else { None };
         let memory_limit_mib = identity.memory_limit_bytes.map(|bytes| bytes >> 20);
         let unenforced = memory_limit_mib.is_some() && !self.0.limit_is_enforced;
         SandboxInfo {
             id: identity.id.clone(),
             machine_id: identity.machine_id.clone(),
             snapshot_tag: state.history.snapshot_tag.clone(),
-            rung: RUNG,
+            rung: self.0.rung.as_str(),
             engine: state.engine,
-            pid: jail.map(|jail| jail.pid()),
+            pid: enclosure.and_then(|enclosure| enclosure.pid()),
             created_at: UNIX_EPOCH + Duration::from_secs(state.history.created_at_unix),
             memory_limit_mib,
             branch_count: state.history.branch_count,
-            state: match (&state.phase, jail.and_then(|jail| jail.stop())) {
+            state: match (&state.phase, enclosure.and_then(|enclosure| enclosure.stop())) {
                 (Phase::Paused, _) => SandboxState::Paused,
                 (Phase::Deleted, _) => SandboxState::Stopped("it was deleted".into()),
                 (_, None) => SandboxState::Running,
@@ -213,7 +222,7 @@ impl Sandbox {
         Ok(GuestStatus {
             python_version: status.python_version,
             numpy_version: status.numpy_version,
-            rung: RUNG,
+            rung: self.0.rung.as_str(),
         })
     }
 
@@ -221,14 +230,24 @@ impl Sandbox {
     /// kills all that it started.
     pub async fn exec(&self, exec: Exec) -> Result<Execution, Error> {
         exec.check()?;
-        self.run(exec.limits, exec.listener, |limits| Request::Exec { argv: exec.argv, limits })
-            .await
+        self.run(exec.limits, exec.listener, None, |limits| Request::Exec {
+            argv: exec.argv,
+            limits,
+        })
+        .await
     }
 
     /// Runs Python in the warm interpreter. A timeout interrupts the code and keeps its names.
-    pub async fn eval(&self, eval: Eval) -> Result<Execution, Error> {
+    pub async fn eval(&self, mut eval: Eval) -> Result<Execution, Error> {
         eval.check()?;
-        self.run(eval.limits, eval.listener, |limits| Request::Eval {
+        let core = eval.callbacks.as_ref().map(|_| self.core()).transpose()?;
+        let bridge = eval
+            .callbacks
+            .zip(core)
+            .map(|(callbacks, core)| Bridge::new(callbacks, core.config.callback_limit()));
+        eval.program.context =
+            bridge.as_ref().map(|bridge| bridge.context("{}")).unwrap_or_default();
+        self.run(eval.limits, eval.listener, bridge, |limits| Request::Eval {
             program: eval.program,
             limits,
         })
@@ -256,10 +275,26 @@ impl Sandbox {
         .await
     }
 
-    /// Kills its VM, if it has one. What is paused, or is about to be, stays so.
+    /// Since when it has had no call. `None` while it has one.
+    pub(crate) fn idle_since(&self) -> Option<Duration> {
+        (self.0.calls.available_permits() == MAX_CALLS_IN_FLIGHT)
+            .then(|| lock(&self.0.state).last_used)
+    }
+
+    /// Fails unless it is a microVM, which alone has a state that can be stored.
+    pub(crate) fn check_microvm(&self, what: &str) -> Result<(), Error> {
+        let (id, rung) = (self.id(), self.0.rung);
+        if rung == Rung::MicroVm {
+            return Ok(());
+        }
+        let message = format!("{what} needs a microVM, and sandbox {id} is on the {rung} rung");
+        Err(Error::needing(Rung::MicroVm.as_str(), message))
+    }
+
+    /// Kills its guest, if it has one. What is paused, or is about to be, stays so.
     pub(crate) fn kill(&self) {
         if let Phase::Live(live) = &lock(&self.0.state).phase {
-            live.guest.jail().kill();
+            live.guest.enclosure.kill();
         }
     }
 
@@ -286,7 +321,7 @@ impl Sandbox {
     fn live(&self) -> Result<Arc<Live>, Error> {
         let (id, phase) = (self.id(), lock(&self.0.state).phase.clone());
         match phase {
-            Phase::Live(live) => match live.guest.jail().stop() {
+            Phase::Live(live) => match live.guest.enclosure.stop() {
                 Some(stop) => Err(self.explain(&live, CallError::Stopped(stop))),
                 None => Ok(live),
             },
@@ -309,6 +344,7 @@ impl Sandbox {
         &self,
         limits: Limits,
         listener: Option<Listener>,
+        bridge: Option<Arc<Bridge>>,
         request: impl FnOnce(warmfork_protocol::Limits) -> Request,
     ) -> Result<Execution, Error> {
         let live = self.live_for_call().await?;
@@ -318,8 +354,11 @@ impl Sandbox {
                 format!("sandbox {} already has {MAX_CALLS_IN_FLIGHT} calls in flight", self.id());
             Error::new(ErrorCode::TooManyCalls, message)
         })?;
-        let execution = live.guest.run(request(limits), limits.timeout, listener).await;
-        self.0.core.upgrade().inspect(|core| live.record_working_set(&core.snapshots));
+        let execution = live.guest.run(request(limits), limits.timeout, listener, bridge).await;
+        if let Some(core) = self.0.core.upgrade() {
+            live.record_working_set(&core.snapshots);
+            lock(&self.0.state).last_used = core.config.clock.now();
+        }
         execution.map_err(|error| self.explain(&live, error))
     }
 

@@ -10,7 +10,8 @@ use warmfork_snapshots::{Dependents, Naming, Snapshot, Summary};
 
 use super::{History, Live, Phase, Sandbox};
 use crate::controller::Core;
-use crate::microvm::{Capture, Identity, Waking};
+use crate::guest::{Identity, Waking};
+use crate::microvm::Capture;
 use crate::{BranchMode, Engine, Error, ErrorCode, joined, lock};
 
 const PAUSED_PREFIX: &str = ".paused-";
@@ -26,9 +27,11 @@ impl Sandbox {
     /// in flight end with [`ErrorCode::CallInterrupted`]. It also revives one that is paused,
     /// stopped or lost.
     pub async fn rollback(&self, tag: &str) -> Result<(), Error> {
+        self.check_microvm("a rollback")?;
         let tag = tag.to_owned();
         self.transition(async move |sandbox, core| {
             let snapshot = core.snapshots.load(&tag).await?;
+            core.approvals.check(&tag, &snapshot.summary)?;
             sandbox.replace_vm(&core, &snapshot, Waking::Renewed).await?;
             let history = &mut lock(&sandbox.0.state).history;
             (history.snapshot_tag, history.snapshot_id) = (tag, snapshot.summary.id.clone());
@@ -41,6 +44,7 @@ impl Sandbox {
     /// Stores it durably and ends its VM, which frees its memory. It outlives its controller.
     /// Calls in flight end with [`ErrorCode::CallInterrupted`], and their code goes on at the resume.
     pub async fn pause(&self) -> Result<(), Error> {
+        self.check_microvm("a pause")?;
         self.transition(async |sandbox, core| {
             let (identity, state) = (sandbox.0.identity.clone(), lock(&sandbox.0.state).clone());
             if matches!(state.phase, Phase::Paused) {
@@ -62,6 +66,7 @@ impl Sandbox {
 
     /// Lets a paused sandbox go on where it was. Only its clock is set.
     pub async fn resume(&self) -> Result<(), Error> {
+        self.check_microvm("a resume")?;
         self.transition(async |sandbox, core| {
             if !matches!(lock(&sandbox.0.state).phase, Phase::Paused) {
                 return sandbox.live().map(drop);
@@ -105,7 +110,7 @@ impl Sandbox {
             let note =
                 summary.and_then(|summary| serde_json::from_value(summary.origin.note?).ok());
             let PausedNote { identity, history } = note.unwrap_or_default();
-            let engine = engine.unwrap_or(Engine::Builtin);
+            let engine = engine.or(Some(Engine::Builtin));
             Self::assemble(core, Identity { id, ..identity }, Phase::Paused, engine, history)
         };
         Ok(found.await?.into_iter().map(revive).collect())

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use warmfork_snapshots::{Blob, Lineage, Node, Snapshot, Summary};
 
-use crate::{BranchMode, Engine};
+use crate::{BranchMode, Engine, Rung};
 
 /// A snapshot, as it is listed.
 #[derive(Debug, Clone)]
@@ -21,7 +21,9 @@ pub struct SnapshotInfo {
     pub directory: PathBuf,
     /// When it was taken.
     pub created_at: SystemTime,
-    /// The engine that its forks run on. `None` if its manifest is damaged.
+    /// The rung that its forks run on. `None` if its manifest is damaged.
+    pub rung: Option<Rung>,
+    /// The engine that they run on, if they are microVMs.
     pub engine: Option<Engine>,
     /// Its guest's CPUs.
     pub vcpus: u8,
@@ -114,6 +116,7 @@ impl SnapshotInfo {
             is_durable: summary.is_some_and(Summary::is_durable),
             directory: directory.into(),
             created_at: UNIX_EPOCH + Duration::from_secs(origin.created_at_unix),
+            rung: machine.map(Rung::of),
             engine: machine.and_then(|machine| machine.engine.parse().ok()),
             vcpus: machine.map_or(0, |machine| machine.vcpus),
             memory_mib: machine.map_or(0, |machine| machine.memory_mib),

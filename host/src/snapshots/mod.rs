@@ -11,7 +11,7 @@ use std::time::Instant;
 pub use info::{SnapshotDetail, SnapshotFile, SnapshotInfo, SnapshotStatus};
 pub(crate) use reservation::Reservation;
 use tokio::sync::RwLock;
-use warmfork_snapshots::{Contents, Dependents, Listed, Snapshot, Store};
+use warmfork_snapshots::{Contents, Dependents, Listed, Snapshot, Store, Summary};
 use warmfork_vmm::Memory;
 
 use self::memories::Memories;
@@ -208,6 +208,11 @@ impl Snapshots {
     /// Checks a snapshot, and readies it to be forked. Its files stay while it is held.
     pub(crate) async fn load(&self, tag: &str) -> Result<Arc<Snapshot>, Error> {
         self.with_tag(tag, load).await
+    }
+
+    /// Opens no file, and so checks none.
+    pub(crate) async fn summary(&self, tag: &str) -> Result<Summary, Error> {
+        self.with_tag(tag, Store::summary).await
     }
 
     pub(crate) async fn load_hidden(&self, tag: String) -> Result<Arc<Snapshot>, Error> {

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{ARCHIVE_KEYS, Mirrors, PackageName};
+use super::{ARCHITECTURE, ARCHIVE_KEYS, Mirrors, PackageName};
 use crate::Progress;
 use crate::error::{During, Error};
 use crate::tool::{APT_CACHE, APT_GET, Tool};
@@ -15,8 +15,6 @@ use crate::tool::{APT_CACHE, APT_GET, Tool};
 const APT_CONF: &str = r#"
 Dir::Etc::Main "/dev/null";
 Dir::Etc::Parts "/dev/null";
-APT::Architecture "amd64";
-APT::Architectures { "amd64"; };
 APT::Cmd::Pattern-Only "true";
 APT::Sandbox::User "root";
 APT::Update::Error-Mode "any";
@@ -45,8 +43,11 @@ impl Index {
         ] {
             fs::create_dir_all(index.root.join(dir)).during("write in", &index.root)?;
         }
+        let settings = format!(
+            "APT::Architecture \"{ARCHITECTURE}\";\nAPT::Architectures {{ \"{ARCHITECTURE}\"; }};{APT_CONF}"
+        );
         for (file, content) in [
-            ("apt.conf", APT_CONF.as_bytes()),
+            ("apt.conf", settings.as_bytes()),
             ("etc/apt/sources.list", mirrors.sources_list(None).as_bytes()),
             ("etc/apt/trusted.gpg.d/debian.gpg", ARCHIVE_KEYS),
             ("var/lib/dpkg/status", b""),

@@ -9,6 +9,12 @@ use crate::Error;
 pub(crate) use index::Index;
 
 pub(crate) const SUITE: &str = "bookworm";
+/// Debian's name for this machine's kind of CPU.
+pub(crate) const ARCHITECTURE: &str = match env::consts::ARCH.as_bytes() {
+    b"x86_64" => "amd64",
+    b"aarch64" => "arm64",
+    _ => env::consts::ARCH,
+};
 
 /// The public keys that sign bookworm, from Debian's `debian-archive-keyring`. They are carried
 /// here because an Ubuntu host has no such keyring, or one that is older than bookworm.

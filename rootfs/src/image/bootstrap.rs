@@ -14,9 +14,9 @@ use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use super::tree::Tree;
-use crate::debian::{ARCHIVE_KEYS, Mirrors, SUITE};
+use crate::debian::{ARCHITECTURE, ARCHIVE_KEYS, Index, Mirrors, PackageName, SUITE};
 use crate::error::{During, Error};
-use crate::tool::{FAKECHROOT, FAKEROOT, MMDEBSTRAP, NEWUIDMAP};
+use crate::tool::{DPKG_DEB, FAKECHROOT, FAKEROOT, MMDEBSTRAP, NEWUIDMAP};
 use crate::{ErrorKind, MissingTool, Progress};
 
 /// Merges `/usr` up front. Otherwise apt picks `usrmerge` to do it, which brings all of Perl.
@@ -68,7 +68,7 @@ impl Mode {
 /// Installs `packages`, a comma-separated list, into a new tree in `work`.
 pub(super) fn install(
     packages: &str,
-    mirrors: &Mirrors,
+    (mirrors, index): (&Mirrors, &Index),
     work: &Path,
     progress: Progress,
 ) -> Result<Tree, Error> {
@@ -85,11 +85,13 @@ pub(super) fn install(
     let sources_file = work.join("sources.list");
     fs::write(&sources_file, sources).during("write", &sources_file)?;
 
+    let program = find_mmdebstrap(index, keys_dir.path())?;
     let mut attempts = String::new();
     for mode in Mode::available().map_err(Error::MissingTool)? {
-        let mut command = MMDEBSTRAP.command()?;
+        let mut command = crate::tool::command(&program);
         command
-            .args(["--verbose", "--variant=apt", "--architectures=amd64", "--format=tar"])
+            .args(["--verbose", "--variant=apt", "--format=tar"])
+            .arg(format!("--architectures={ARCHITECTURE}"))
             .arg(format!("--mode={}", mode.name()))
             .arg(format!("--include={packages}"))
             // Given a file and a folder, mmdebstrap looks at none of the host's keys.
@@ -112,6 +114,17 @@ pub(super) fn install(
         }
     }
     Err(Error::Unprivileged { attempts })
+}
+
+/// The host's own, or else Debian's, which is one Perl script.
+fn find_mmdebstrap(index: &Index, shared: &Path) -> Result<PathBuf, Error> {
+    if let Some(installed) = MMDEBSTRAP.find() {
+        return Ok(installed);
+    }
+    let (package, root) =
+        (index.download(&PackageName::parse("mmdebstrap")?)?, shared.join("tool"));
+    DPKG_DEB.run(DPKG_DEB.command()?.arg("--extract").args([&package, &root]))?;
+    Ok(root.join("usr/bin/mmdebstrap"))
 }
 
 struct Failure {

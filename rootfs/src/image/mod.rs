@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 
 use crate::debian::{Index, Mirrors, PackageName, SUITE};
-use crate::tool::{self, APT_CACHE, APT_GET, DEBUGFS, MKE2FS, MMDEBSTRAP};
+use crate::tool::{self, APT_CACHE, APT_GET, DEBUGFS, DPKG_DEB, MKE2FS, POD2USAGE};
 use crate::{Cache, Error, MissingTool, Progress};
 use bootstrap::Mode;
 use tree::Tree;
@@ -64,7 +64,7 @@ pub(crate) fn entry_name(extras: &BTreeSet<PackageName>) -> String {
 }
 
 pub(crate) fn missing_tools() -> Vec<MissingTool> {
-    let tools = [MMDEBSTRAP, APT_GET, APT_CACHE, MKE2FS, DEBUGFS];
+    let tools = [POD2USAGE, APT_GET, APT_CACHE, DPKG_DEB, MKE2FS, DEBUGFS];
     tools.iter().filter_map(|tool| tool.missing()).chain(Mode::available().err()).collect()
 }
 
@@ -78,8 +78,9 @@ fn build(
     progress("Making the guest image from Debian's packages; later runs reuse it");
     // mmdebstrap fetches the index again, but it reads a name that it does not know as a pattern,
     // and its exit status does not tell a network fault from any other.
-    Index::fetch(&mirrors, work, progress)?.check_installable(extras)?;
-    let mut tree = bootstrap::install(&package_list(extras), &mirrors, work, progress)?;
+    let index = Index::fetch(&mirrors, work, progress)?;
+    index.check_installable(extras)?;
+    let mut tree = bootstrap::install(&package_list(extras), (&mirrors, &index), work, progress)?;
     reset_identity(&mut tree)?;
 
     progress("Writing the ext4 filesystem");

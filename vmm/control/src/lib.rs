@@ -1,8 +1,7 @@
 //! Messages between a controller and the processes that it jails.
 
 pub mod builtin;
-mod channel;
 pub mod launcher;
 pub mod servers;
 
-pub use channel::{Channel, MAX_DESCRIPTORS};
+pub use warmfork_protocol::{Channel, MAX_DESCRIPTORS};

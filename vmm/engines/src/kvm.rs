@@ -4,7 +4,10 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::AsFd;
 
-pub use warmfork_builtin::CpuProfile;
+#[cfg(not(target_arch = "x86_64"))]
+pub use other_cpus::{CpuProfile, host_cpu};
+#[cfg(target_arch = "x86_64")]
+pub use warmfork_builtin::{CpuProfile, host_cpu};
 
 use crate::Error;
 
@@ -25,6 +28,9 @@ pub struct Kvm {
 
 impl Kvm {
     pub fn open() -> Result<Self, Error> {
+        if !cfg!(target_arch = "x86_64") {
+            return Err(Error::Unavailable("microVMs need an x86-64 CPU".into()));
+        }
         if !cpu_can_virtualise() {
             return Err(Error::Unavailable(
                 "KVM is unavailable: the CPU shows neither vmx nor svm. Fix: enable virtualisation \
@@ -44,12 +50,36 @@ impl Kvm {
                 "KVM is unavailable: cannot open /dev/kvm: {error}. Fix: {fix}"
             ))
         })?;
-        let cpu = warmfork_builtin::host_cpu(device.as_fd()).map_err(|error| {
+        let cpu = host_cpu(device.as_fd()).map_err(|error| {
             Error::Unavailable(format!(
                 "KVM is unavailable: {error}. Fix: use Linux 5.15 or later, and stop any other \
                  hypervisor"
             ))
         })?;
         Ok(Self { device, cpu })
+    }
+}
+
+/// The monitor is not compiled for them, so no [`Kvm`] is ever made.
+#[cfg(not(target_arch = "x86_64"))]
+mod other_cpus {
+    const REASON: &str = "microVMs need an x86-64 CPU";
+
+    #[derive(Debug, Clone)]
+    pub struct CpuProfile {
+        pub vendor: String,
+        pub features: Vec<u32>,
+        pub tsc_khz: u32,
+        pub can_scale_tsc: bool,
+    }
+
+    impl CpuProfile {
+        pub fn can_run(&self, _: &Self) -> Result<(), String> {
+            Err(REASON.into())
+        }
+    }
+
+    pub fn host_cpu(_: std::os::fd::BorrowedFd<'_>) -> Result<CpuProfile, &'static str> {
+        Err(REASON)
     }
 }

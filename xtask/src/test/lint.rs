@@ -20,7 +20,9 @@ pub fn run(steps: &mut Steps) {
     steps.run("mypy", || {
         let mut sources = python_files(&cargo::workspace().join("guest-agent"))?;
         ensure!(!sources.is_empty(), "guest-agent/ holds no Python to check");
-        sources.extend(python_files(&cargo::workspace().join("examples"))?);
+        for folder in ["benches", "examples", "host"] {
+            sources.extend(python_files(&cargo::workspace().join(folder))?);
+        }
         python_linter("mypy")?.args(sources).succeed()
     });
     steps.run("clippy", || {

@@ -18,11 +18,13 @@ use crate::{machine, say};
 const EXTRA_PACKAGE: &str = "jq";
 
 /// What tests run beside warmfork, each with its package.
-const TEST_PROGRAMS: [(&str, &str); 5] = [
+const TEST_PROGRAMS: [(&str, &str); 7] = [
     ("cpio", "cpio"),
+    ("crun", "crun"),
     ("curl", "curl"),
     ("lz4", "lz4"),
     ("openssl", "openssl"),
+    ("runc", "runc"),
     ("xz", "xz-utils"),
 ];
 
@@ -43,12 +45,13 @@ impl Subject {
         let size = if full { "full" } else { "small" };
         let cache = Cache::at(Cache::default_dir()?);
         let extra_image = cache.default_image(&[EXTRA_PACKAGE.into()], &|step| say!("{step}"))?;
-        Ok(Self {
-            clients: tools::clients_dir(),
-            warmfork: cargo::build_warmfork()?,
-            size,
-            extra_image,
-        })
+        let warmfork = cargo::build_warmfork()?;
+        // Tests that are built without optimisation would take very long to compile the payload.
+        let data_dir = tempfile::tempdir()?;
+        let mut first_use = Command::new(&warmfork);
+        first_use.args(["run", "--min-isolation", "process", "--rung", "wasm", "-c", "pass"]);
+        first_use.arg("--data-dir").arg(data_dir.path()).succeed()?;
+        Ok(Self { clients: tools::clients_dir(), warmfork, size, extra_image })
     }
 
     pub fn test_without_guests(&self, filter: Option<&str>) -> Result<()> {

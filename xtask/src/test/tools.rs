@@ -12,6 +12,8 @@ use crate::{cargo, machine, say};
 const PYTHON_LINTERS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
 /// forkd-mcp sets no upper bound on `mcp`, and cannot be imported with version 2.
 const PYTHON_CLIENTS: [&str; 3] = ["forkd==0.5.3", "forkd-mcp==0.2.0", "mcp<2"];
+/// The last release on PyPI that has `FirecrackerSandbox`.
+const AGENT_UTILITIES: [&str; 1] = ["agent-utilities==1.26.4"];
 const NODE_CLIENTS: [&str; 1] = ["@deeplethe/forkd@0.5.3"];
 
 /// Gives the folder that holds `ruff` and `mypy`.
@@ -27,7 +29,24 @@ pub fn clients_dir() -> PathBuf {
 }
 
 pub fn install_python_clients() -> Result<()> {
-    install_once(&clients_dir().join("venv"), &PYTHON_CLIENTS, pip_install)
+    install_once(&clients_dir().join("venv"), &PYTHON_CLIENTS, pip_install)?;
+    // Without its dependencies, which are large: the sandbox needs only some of the clients'.
+    install_once(&clients_dir().join("agent-utilities"), &AGENT_UTILITIES, |folder, packages| {
+        let options = [
+            "install",
+            "--quiet",
+            "--disable-pip-version-check",
+            "--no-deps",
+            "--no-compile",
+            "--target",
+        ];
+        Command::new(clients_dir().join("venv/bin/python"))
+            .args(["-m", "pip"])
+            .args(options)
+            .arg(folder)
+            .args(packages)
+            .succeed()
+    })
 }
 
 pub fn install_node_client() -> Result<()> {

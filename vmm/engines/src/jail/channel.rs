@@ -1,7 +1,7 @@
 //! A control channel on the async runtime.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -13,7 +13,7 @@ use warmfork_control::Channel;
 use crate::error::{During, Error};
 
 #[derive(Debug)]
-pub(crate) struct AsyncChannel(AsyncFd<Channel>);
+pub struct AsyncChannel(AsyncFd<Channel>);
 
 impl AsyncChannel {
     /// Our end, and a blocking end for another process.
@@ -44,7 +44,7 @@ impl AsyncChannel {
 
 /// Our end of a channel whose other end answers each message, in order.
 #[derive(Debug)]
-pub(crate) struct Caller {
+pub struct Caller {
     channel: AsyncChannel,
     /// More than one after a caller gave up waiting.
     unanswered: Mutex<usize>,
@@ -72,5 +72,11 @@ impl Caller {
                 return Ok((answer.map_err(|reason| Error::Refused { action, reason })?, files));
             }
         }
+    }
+}
+
+impl AsFd for AsyncChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }

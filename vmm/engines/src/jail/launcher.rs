@@ -77,15 +77,21 @@ impl State {
     }
 }
 
-/// Runs the program from sealed memory, which all of its jails then share.
-fn spawn(monitor: &[u8]) -> io::Result<(AsyncChannel, Child)> {
+/// A program in sealed memory, to be run as `/proc/self/fd/N`.
+pub fn sealed_program(name: &str, bytes: &[u8]) -> io::Result<File> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     // Kernels before 6.3 know no `EXEC`, and need none.
-    let memory = memfd_create("warmfork-monitor", flags | MemfdFlags::EXEC)
-        .or_else(|_| memfd_create("warmfork-monitor", flags))?;
+    let memory =
+        memfd_create(name, flags | MemfdFlags::EXEC).or_else(|_| memfd_create(name, flags))?;
     let mut program = File::from(memory);
-    program.write_all(monitor)?;
+    program.write_all(bytes)?;
     fcntl_add_seals(&program, SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW)?;
+    Ok(program)
+}
+
+/// All of its jails share the one copy of the program.
+fn spawn(monitor: &[u8]) -> io::Result<(AsyncChannel, Child)> {
+    let program = sealed_program("warmfork-monitor", monitor)?;
     let (requests, far) = AsyncChannel::pair()?;
     let child = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
         .arg0("warmfork-monitor")

@@ -8,9 +8,10 @@ mod process;
 mod stop;
 mod transcript;
 
-pub(crate) use channel::{AsyncChannel, Caller};
+pub use channel::{AsyncChannel, Caller};
 pub(crate) use jailer::Launch;
 pub use jailer::{Confinement, JailSpec, Jailer, Weakness};
+pub use launcher::sealed_program;
 pub use process::Jail;
 pub use stop::{Cause, Stop};
 pub(crate) use stop::{Exit, Verdict};

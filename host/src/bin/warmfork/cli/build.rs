@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use warmfork::{Build, Config};
+use warmfork::{Build, Config, Rung};
 
 use super::signals::with_controller;
 use crate::rest::wire::Snapshot;
@@ -14,6 +14,9 @@ pub struct Arguments {
     /// The snapshot's name
     #[arg(long)]
     tag: String,
+    /// microvm, container or forkserver [default: microvm where it can run]
+    #[arg(long)]
+    rung: Option<Rung>,
     /// An ext4 file to use in place of the default Python image
     #[arg(long, value_name = "PATH", conflicts_with = "package")]
     rootfs: Option<PathBuf>,
@@ -43,6 +46,7 @@ pub struct Arguments {
 impl Arguments {
     pub async fn run(self, config: Config) -> Result<u8> {
         let mut build = Build::new(self.tag).memory_mib(self.memory).vcpus(self.vcpus);
+        build = self.rung.into_iter().fold(build, Build::rung);
         build = self.rootfs.into_iter().fold(build, Build::rootfs);
         build = self.kernel.into_iter().fold(build, Build::kernel);
         build = self.package.into_iter().fold(build, Build::package);

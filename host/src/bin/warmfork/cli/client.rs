@@ -46,14 +46,27 @@ impl Daemon {
         query: &str,
         body: Option<Value>,
     ) -> Result<T> {
+        let path: Vec<_> = segments.iter().map(|segment| escape(segment)).collect();
+        self.send(method, &format!("/v1/{}{query}", path.join("/")), body)
+    }
+
+    /// For a route outside `/v1`.
+    pub fn post(&self, route: &'static str, body: Value) -> Result<Value> {
+        self.send(Method::POST, route, Some(body))
+    }
+
+    fn send<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<Value>,
+    ) -> Result<T> {
         let base = self.url.as_deref().unwrap_or(DEFAULT_URL).trim().trim_end_matches('/');
         ensure!(
             base.starts_with("http://") || base.starts_with("https://"),
             "the daemon's address must start with http:// or https://, unlike {base:?}"
         );
-        let path: Vec<_> = segments.iter().map(|segment| escape(segment)).collect();
-        let mut request =
-            Request::builder().method(method).uri(format!("{base}/v1/{}{query}", path.join("/")));
+        let mut request = Request::builder().method(method).uri(format!("{base}{path}"));
         if let Some(token) = &self.token {
             request = request.header("Authorization", format!("Bearer {}", token.trim()));
         }

@@ -18,17 +18,26 @@ impl Arguments {
     pub async fn run(self, config: Config) -> Result<u8> {
         let checks = warmfork::doctor(&config).await;
         let worst = checks.iter().map(|check| check.status).max().unwrap_or(CheckStatus::Ok);
+        let has_no_rung = checks
+            .iter()
+            .filter_map(|check| check.data.as_ref())
+            .any(|ladder| ladder.warm_rungs.is_empty());
         if self.json {
-            let describe = |Check { name, status, detail, remediation, .. }| json!({"name": name, "status": word(status), "detail": detail, "remediation": remediation});
+            let describe = |Check { name, status, detail, remediation, data, .. }| json!({"name": name, "status": word(status), "detail": detail, "remediation": remediation, "data": data});
             let checks: Vec<_> = checks.into_iter().map(describe).collect();
             text::json(&json!({"status": word(worst), "checks": checks}))?;
         } else {
-            for Check { name, status, detail, remediation, .. } in checks {
+            for Check { name, status, detail, remediation, data, .. } in checks {
                 text::line(format_args!("{:6}{name:15}{detail}", word(status)));
                 remediation.inspect(|fix| text::line(format_args!("{:21}Fix: {fix}", "")));
+                for (rung, status) in data.iter().flat_map(|ladder| &ladder.rungs) {
+                    status.reason.as_ref().inspect(|reason| {
+                        text::line(format_args!("{:21}{rung} is unavailable: {reason}", ""))
+                    });
+                }
             }
         }
-        Ok((worst == CheckStatus::Error).into())
+        Ok((worst == CheckStatus::Error || has_no_rung).into())
     }
 }
 

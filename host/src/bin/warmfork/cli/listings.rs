@@ -30,7 +30,7 @@ impl Ls {
             [
                 sandbox.id,
                 sandbox.snapshot_tag,
-                sandbox.engine,
+                sandbox.engine.unwrap_or(sandbox.rung),
                 sandbox.pid.map_or("-".into(), |pid| pid.to_string()),
                 time(sandbox.created_at_unix),
                 status,
@@ -66,7 +66,7 @@ impl ListSnapshots {
             let status = with_reason(snapshot.status, snapshot.warning);
             [
                 snapshot.tag,
-                snapshot.engine.unwrap_or_default(),
+                snapshot.engine.or(snapshot.rung).unwrap_or_default(),
                 memory,
                 vcpus,
                 time(snapshot.created_at_unix),

@@ -6,6 +6,7 @@ mod client;
 mod doctor;
 mod lineage;
 mod listings;
+mod operator;
 mod remote;
 mod report;
 mod run;
@@ -66,12 +67,18 @@ fn parse_engine(text: &str) -> Result<EngineChoice, String> {
 enum Command {
     /// Fork sandboxes, run code in each, print the results and clean up
     Run(run::Arguments),
-    /// Boot a guest, warm it and store its snapshot
+    /// Warm Python in an image, and store the snapshot
     Build(build::Arguments),
     /// Serve the REST API
     Serve(serve::Arguments),
     /// Say what works on this host, why the rest does not, and the fix
     Doctor(doctor::Arguments),
+    /// Say how a daemon's rungs stand
+    Status(operator::Operation),
+    /// Have a daemon ready a rung's parent
+    Warm(operator::Warm),
+    /// Have a daemon end the parents that are idle, too old or orphaned
+    Reap(operator::Operation),
     /// List a daemon's sandboxes
     Ls(listings::Ls),
     /// Run a command in a daemon's sandbox
@@ -119,6 +126,9 @@ impl Arguments {
             Command::Build(command) => command.run(config()?).await,
             Command::Serve(command) => command.run(config()?).await,
             Command::Doctor(command) => command.run(config()?).await,
+            Command::Status(command) => command.status(),
+            Command::Warm(command) => command.run(),
+            Command::Reap(command) => command.reap(),
             Command::Ls(command) => command.run(),
             Command::Exec(command) => command.run(),
             Command::Eval(command) => command.run(),

@@ -4,17 +4,23 @@ use std::io::{self, IsTerminal, Read};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use futures_util::StreamExt;
-use futures_util::stream::FuturesOrdered;
+use anyhow::{Context, Result, bail};
+use futures_util::{StreamExt, stream};
 use rustix::process::{Signal, getpid, kill_process};
 use serde_json::json;
-use warmfork::{Config, Eval, Exec, Execution, Fork, Limits, Sandbox, Stream};
+use warmfork::{
+    Config, Controller, Env, Error, Eval, Exec, Execution, Fork, Isolation, Limits, Rung, Stream,
+};
 
 use super::signals::with_controller;
 use super::{EXIT_NOT_RUN, report};
 use crate::rest::wire::{ErrorBody, EvalReply, ExecReply};
 use crate::text;
+
+/// The longest that a snippet may run.
+const MAX_SNIPPET_TIME: Duration = Duration::from_secs(3000);
+/// How many snippets run at a time.
+const SNIPPETS_AT_ONCE: usize = 64;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("what").required(true))]
@@ -22,6 +28,9 @@ pub struct Arguments {
     /// The snapshot to fork [default: Python with numpy, built on first use]
     #[arg(long, env = "WARMFORK_TAG")]
     tag: Option<String>,
+    /// monty, wasm, forkserver, container or microvm [default: the cheapest that can]
+    #[arg(long, conflicts_with = "tag")]
+    rung: Option<Rung>,
     /// How many sandboxes to fork, from 1 to 1,000. Their results are printed in order
     #[arg(short, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
     n: u16,
@@ -34,7 +43,7 @@ pub struct Arguments {
     /// A program in the sandbox, and its arguments
     #[arg(group = "what", last = true)]
     argv: Vec<String>,
-    /// Stop the code after this long [default: never]
+    /// Stop the code after this long [default: never, or 3,000 for -c without a microVM]
     #[arg(long, alias = "timeout-secs", value_name = "SECONDS")]
     timeout: Option<u64>,
     /// The most memory that each sandbox may take from the host
@@ -61,15 +70,54 @@ impl Arguments {
     pub async fn run(self, config: Config) -> Result<u8> {
         let job = self.job()?;
         with_controller(config, async |controller| {
-            let tag = match &self.tag {
-                Some(tag) => tag.clone(),
-                None => controller.default_snapshot(|step| text::note(step)).await?,
-            };
-            let fork = Fork::new(tag).count(self.n.into()).keep_seeds(self.keep_seeds);
-            let fork = self.memory_limit_mib.into_iter().fold(fork, Fork::memory_limit_mib);
-            self.run_in(controller.fork(fork).await?, job).await
+            // Only a snapshot has files, programs and seeds to keep.
+            let is_routed = self.tag.is_none()
+                && !self.keep_seeds
+                && self.rung.is_none()
+                && controller.floor() < Isolation::MicroVm;
+            let has_no_snapshots = matches!(self.rung, Some(Rung::Monty | Rung::Wasm));
+            match (&self.code, self.rung) {
+                (Some(code), _) if is_routed || has_no_snapshots => {
+                    self.run_snippets(controller, code, &job).await
+                }
+                (None, Some(rung)) if has_no_snapshots => {
+                    bail!("the {rung} rung runs only code given with -c")
+                }
+                _ => self.run_in_sandboxes(controller, &job).await,
+            }
         })
         .await
+    }
+
+    async fn run_snippets(&self, controller: &Controller, code: &str, job: &Job) -> Result<u8> {
+        let router = self.rung.into_iter().fold(controller.router(), warmfork::Router::pin);
+        let timeout = self.timeout.map_or(MAX_SNIPPET_TIME, Duration::from_secs);
+        let mut env = Env::default().timeout(timeout).on_output(self.shower());
+        (env.memory_mib, env.output_bytes, env.wants_value) =
+            (self.memory_limit_mib, self.max_output_bytes, true);
+        let run = async |_| (None, router.run(code, &env).await.map(|result| result.execution));
+        self.report(stream::iter(0..self.n).map(&run).buffered(SNIPPETS_AT_ONCE), job).await
+    }
+
+    async fn run_in_sandboxes(&self, controller: &Controller, job: &Job) -> Result<u8> {
+        let tag = match (&self.tag, self.rung) {
+            (Some(tag), _) => tag.clone(),
+            (None, Some(rung)) => {
+                controller.default_snapshot_on(rung, |step| text::note(step)).await?
+            }
+            (None, None) => controller.default_snapshot(|step| text::note(step)).await?,
+        };
+        let fork = Fork::new(tag).count(self.n.into()).keep_seeds(self.keep_seeds);
+        let fork = self.memory_limit_mib.into_iter().fold(fork, Fork::memory_limit_mib);
+        let sandboxes = controller.fork(fork).await?;
+        let runs = stream::iter(&sandboxes).map(async |sandbox| {
+            let result = match job.clone() {
+                Job::Exec(exec) => sandbox.exec(exec).await,
+                Job::Eval(eval) => sandbox.eval(eval).await,
+            };
+            (Some(sandbox.id()), result)
+        });
+        self.report(runs.buffered(sandboxes.len()), job).await
     }
 
     /// One sandbox's output is shown as it comes. That of several would interleave.
@@ -77,16 +125,20 @@ impl Arguments {
         self.n == 1 && !self.json
     }
 
-    fn job(&self) -> Result<Job> {
-        let timeout = self.timeout.map_or(Duration::MAX, Duration::from_secs);
-        let limits = Limits::default().timeout(timeout).output_bytes(self.max_output_bytes);
+    fn shower(&self) -> impl Fn(Stream, &[u8]) + Send + Sync + use<> {
         let streams = self.streams();
-        let show = move |stream: Stream, bytes: &[u8]| {
+        move |stream: Stream, bytes: &[u8]| {
             if streams && !report::write(stream, bytes, "") {
                 // As in `warmfork run -- yes | head`, which would otherwise never end.
                 let _ = kill_process(getpid(), Signal::TERM);
             }
-        };
+        }
+    }
+
+    fn job(&self) -> Result<Job> {
+        let timeout = self.timeout.map_or(Duration::MAX, Duration::from_secs);
+        let limits = Limits::default().timeout(timeout).output_bytes(self.max_output_bytes);
+        let show = self.shower();
         let eval = match (&self.code, &self.file) {
             (Some(code), _) => Eval::cell(code),
             (None, Some(path)) if path.as_os_str() == "-" => {
@@ -108,22 +160,24 @@ impl Arguments {
     }
 
     /// Returns the status of the first sandbox that failed.
-    async fn run_in(&self, sandboxes: Vec<Sandbox>, job: Job) -> Result<u8> {
-        let mut results: FuturesOrdered<_> =
-            sandboxes.iter().map(|sandbox| job.clone().run(sandbox)).collect();
-        let (mut first_failure, mut replies) = (0, Vec::new());
-        for (index, sandbox) in sandboxes.iter().enumerate() {
-            let result = results.next().await.context("a sandbox gave no result")?;
+    async fn report(
+        &self,
+        results: impl futures_util::Stream<Item = (Option<&str>, Result<Execution, Error>)>,
+        job: &Job,
+    ) -> Result<u8> {
+        let (mut results, mut first_failure, mut replies) =
+            (std::pin::pin!(results.enumerate()), 0, Vec::new());
+        while let Some((index, (id, result))) = results.next().await {
             let label = if self.n > 1 { format!("[{index}] ") } else { String::new() };
             let (status, mut reply) = match result {
-                Ok(execution) => self.show(&job, execution, &label),
+                Ok(execution) => self.show(job, execution, &label),
                 Err(error) => {
                     text::note(format_args!("{label}{error}"));
                     (EXIT_NOT_RUN, json!(ErrorBody::from(&error)))
                 }
             };
             if self.json {
-                reply["id"] = sandbox.id().into();
+                id.inspect(|id| reply["id"] = (*id).into());
                 replies.push(reply);
             }
             first_failure = if first_failure == 0 { status } else { first_failure };
@@ -159,15 +213,6 @@ impl Arguments {
                     if self.json { json!(reply) } else { json!(null) },
                 )
             }
-        }
-    }
-}
-
-impl Job {
-    async fn run(self, sandbox: &Sandbox) -> Result<Execution, warmfork::Error> {
-        match self {
-            Self::Exec(exec) => sandbox.exec(exec).await,
-            Self::Eval(eval) => sandbox.eval(eval).await,
         }
     }
 }

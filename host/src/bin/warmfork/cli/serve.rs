@@ -39,13 +39,23 @@ pub struct Arguments {
     /// The most branches, pauses and suspensions at a time
     #[arg(long, env = "WARMFORK_BRANCH_CONCURRENCY", default_value = "4", value_name = "N")]
     branch_concurrency: NonZeroUsize,
+    /// A tag or digest that may be forked; may be repeated [default: every snapshot]
+    #[arg(long, env = "WARMFORK_APPROVED_SNAPSHOTS", value_name = "TAG", value_delimiter = ',')]
+    approved_snapshot: Vec<String>,
+    /// The most warm parents to keep, at least 2 [default: by the host's cores and memory]
+    #[arg(long, env = "WARMFORK_MAX_PARENTS", value_name = "N")]
+    max_parents: Option<usize>,
+    /// Serve agent-utilities 1.x, which does not send its name: list snapshots in an object for any
+    /// urllib client that sends a content type with a GET
+    #[arg(long, env = "WARMFORK_OLD_AGENT_UTILITIES")]
+    old_agent_utilities: bool,
     /// forkd's, which warmfork has no need of
     #[arg(long, hide = true)]
     prewarm_scratch_dir: Option<PathBuf>,
 }
 
 impl Arguments {
-    pub async fn run(self, config: Config) -> Result<u8> {
+    pub async fn run(self, mut config: Config) -> Result<u8> {
         let token = self.token_file.as_deref().map(Token::read).transpose()?;
         ensure!(
             token.is_some() || self.bind.ip().to_canonical().is_loopback(),
@@ -59,16 +69,23 @@ impl Arguments {
         listener.set_nonblocking(true)?;
         let audit_path = self.audit_log.unwrap_or_else(|| config.data_dir.join("audit.log"));
 
+        (config.approved_snapshots, config.max_parents) =
+            (self.approved_snapshot, self.max_parents);
         let signals = Signals::catch()?;
         let controller = Controller::start(config).await?;
         if let Err(reason) = controller.check_microvm() {
             let floor = controller.floor();
-            tracing::warn!("the isolation floor is {floor}, and no sandbox can run: {reason}");
+            tracing::warn!("the isolation floor is {floor}, and no microVM can run: {reason}");
         }
         let serve = async {
             let audit = AuditLog::open(&audit_path)?;
-            let routes =
-                rest::router(controller.clone(), token, audit, self.branch_concurrency.get());
+            let routes = rest::router(
+                controller.clone(),
+                token,
+                audit,
+                self.branch_concurrency.get(),
+                self.old_agent_utilities,
+            );
             serve(listener, tls, routes, signals).await
         };
         let served = serve.await;

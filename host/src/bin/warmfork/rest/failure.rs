@@ -8,7 +8,10 @@ use warmfork::ErrorCode;
 
 use super::wire::ErrorBody;
 
-pub struct Failure(StatusCode, ErrorBody);
+pub struct Failure(pub StatusCode, pub Box<ErrorBody>);
+
+/// For the routes that take variables or pages.
+pub const LARGE_BODY_BYTES: usize = 20 << 20;
 
 pub type Reply<T> = Result<T, Failure>;
 /// Extractors whose refusals a handler passes on with `?`.
@@ -18,7 +21,7 @@ pub type Query<T> = Result<axum::extract::Query<T>, QueryRejection>;
 
 impl Failure {
     pub fn new(status: StatusCode, code: &str, text: impl Into<String>) -> Self {
-        Self(status, ErrorBody { error: text.into(), code: code.into() })
+        Self(status, ErrorBody::new(code, text).into())
     }
 
     pub fn invalid(text: impl Into<String>) -> Self {
@@ -28,14 +31,34 @@ impl Failure {
     pub fn with_status(self, status: StatusCode) -> Self {
         Self(status, self.1)
     }
+
+    /// Logs it, if it is our fault.
+    pub fn into_body(self) -> ErrorBody {
+        if self.0.is_server_error() {
+            tracing::error!("{}", self.1.error);
+        }
+        *self.1
+    }
+}
+
+pub fn too_large(text: &str) -> Failure {
+    Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", text)
+}
+
+/// The body of a route whose limit is [`LARGE_BODY_BYTES`].
+pub fn large<T>(body: Body<T>) -> Reply<Json<T>> {
+    body.map_err(|rejection| match rejection.status() {
+        StatusCode::PAYLOAD_TOO_LARGE => too_large("the body is over 20 MiB"),
+        _ if rejection.body_text().contains("recursion limit") => {
+            Failure::invalid("the body is nested too deeply: values are limited to a depth of 16")
+        }
+        _ => rejection.into(),
+    })
 }
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        if self.0.is_server_error() {
-            tracing::error!("{}", self.1.error);
-        }
-        (self.0, Json(self.1)).into_response()
+        (self.0, Json(self.into_body())).into_response()
     }
 }
 
@@ -45,6 +68,7 @@ impl From<warmfork::Error> for Failure {
             ErrorCode::InvalidArgument => StatusCode::BAD_REQUEST,
             ErrorCode::SnapshotNotFound
             | ErrorCode::SandboxNotFound
+            | ErrorCode::KvNotFound
             | ErrorCode::WorkspaceNotFound => StatusCode::NOT_FOUND,
             ErrorCode::SnapshotExists
             | ErrorCode::SnapshotDamaged
@@ -57,6 +81,7 @@ impl From<warmfork::Error> for Failure {
             | ErrorCode::WorkspaceExists
             | ErrorCode::WorkspaceBusy
             | ErrorCode::RenewalFailed => StatusCode::CONFLICT,
+            ErrorCode::SnapshotNotApproved => StatusCode::FORBIDDEN,
             ErrorCode::StorageFull => StatusCode::INSUFFICIENT_STORAGE,
             ErrorCode::BuildFailed => StatusCode::UNPROCESSABLE_ENTITY,
             ErrorCode::TooManyCalls => StatusCode::TOO_MANY_REQUESTS,
@@ -64,7 +89,7 @@ impl From<warmfork::Error> for Failure {
             ErrorCode::GuestUnresponsive => StatusCode::GATEWAY_TIMEOUT,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        Self(status, ErrorBody::from(&error))
+        Self(status, ErrorBody::from(&error).into())
     }
 }
 
@@ -74,9 +99,7 @@ impl From<JsonRejection> for Failure {
         match status {
             StatusCode::UNPROCESSABLE_ENTITY => Self::new(status, "invalid_field", text),
             StatusCode::UNSUPPORTED_MEDIA_TYPE => Self::new(status, "unsupported_media_type", text),
-            StatusCode::PAYLOAD_TOO_LARGE => {
-                Self::new(status, "body_too_large", "the body is over 2 MiB")
-            }
+            StatusCode::PAYLOAD_TOO_LARGE => too_large("the body is over 2 MiB"),
             _ => Self::new(status, "invalid_json", text),
         }
     }

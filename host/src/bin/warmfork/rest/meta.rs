@@ -8,7 +8,7 @@ use utoipa::OpenApi;
 use warmfork::SandboxState;
 
 use super::failure::Reply;
-use super::{Shared, branches, sandboxes, snapshots, workspaces};
+use super::{Shared, branches, calls, kv, operator, sandboxes, snapshots, snippets, workspaces};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -40,6 +40,21 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
     workspaces::suspend,
     workspaces::resume,
     workspaces::delete,
+    snippets::run,
+    snippets::fan_out,
+    calls::answer,
+    operator::operate,
+    kv::put,
+    kv::get,
+    kv::exists,
+    kv::snapshot,
+    kv::fork,
+    kv::release_snapshot,
+    kv::branch_get,
+    kv::branch_put,
+    kv::release_branch,
+    kv::stats,
+    kv::fork_stats,
 ))]
 struct Description;
 

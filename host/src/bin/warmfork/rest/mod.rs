@@ -3,10 +3,14 @@
 mod audit;
 mod auth;
 mod branches;
+mod calls;
 mod failure;
+mod kv;
 mod meta;
+mod operator;
 mod sandboxes;
 mod snapshots;
+mod snippets;
 pub mod wire;
 mod workspaces;
 
@@ -15,6 +19,7 @@ use std::sync::Arc;
 pub use audit::AuditLog;
 pub use auth::Token;
 use axum::Router;
+use axum::extract::DefaultBodyLimit;
 use axum::middleware::from_fn_with_state;
 use axum::routing::{delete, get, post};
 use tokio::sync::Semaphore;
@@ -24,6 +29,8 @@ struct Daemon {
     controller: Controller,
     branch_slots: Arc<Semaphore>,
     branch_cap: usize,
+    unanswered: calls::Unanswered,
+    serves_old_agent_utilities: bool,
 }
 
 type Shared = axum::extract::State<Arc<Daemon>>;
@@ -33,10 +40,28 @@ pub fn router(
     token: Option<Token>,
     audit: AuditLog,
     branch_cap: usize,
+    serves_old_agent_utilities: bool,
 ) -> Router {
     let branch_cap = branch_cap.min(Semaphore::MAX_PERMITS);
-    let daemon = Daemon { controller, branch_slots: Semaphore::new(branch_cap).into(), branch_cap };
+    let (branch_slots, unanswered) = (Semaphore::new(branch_cap).into(), Default::default());
+    let daemon =
+        Daemon { controller, branch_slots, branch_cap, unanswered, serves_old_agent_utilities };
     Router::new()
+        .route("/v1/run", post(snippets::run))
+        .route("/v1/fan-out", post(snippets::fan_out))
+        .route("/v1/calls/{id}", post(calls::answer))
+        .route("/kv/{key}", get(kv::get).put(kv::put))
+        .route("/kv/{key}/exists", get(kv::exists))
+        .route("/kv/stats", get(kv::stats).put(kv::put_by_route))
+        .route("/kv/fork/stats", get(kv::fork_stats))
+        .route("/kv/snapshot", post(kv::snapshot).get(kv::get_by_route).put(kv::put_by_route))
+        .route("/kv/snapshot/{id}", delete(kv::release_snapshot))
+        .route("/kv/snapshot/{id}/fork", post(kv::fork))
+        .route("/kv/branch/{id}", delete(kv::release_branch))
+        .route("/kv/branch/{id}/{key}", get(kv::branch_get).put(kv::branch_put))
+        // This covers only the routes above.
+        .layer(DefaultBodyLimit::max(failure::LARGE_BODY_BYTES))
+        .route("/graph/sandbox", post(operator::operate))
         .route("/healthz", get(meta::health))
         .route("/version", get(meta::version))
         .route("/metrics", get(meta::metrics))

@@ -2,6 +2,7 @@
 
 use axum::Json;
 use axum::http::StatusCode;
+use axum::response::Response;
 use warmfork::{Eval, Exec, Fork};
 
 use super::Shared;
@@ -27,6 +28,12 @@ pub async fn create(
     let Json(request) = request?;
     let fork = Fork::new(request.snapshot_tag).count(request.n).keep_seeds(request.keep_seeds);
     let fork = request.memory_limit_mib.into_iter().fold(fork, Fork::memory_limit_mib);
+    let fork = request
+        .min_isolation
+        .map(|class| class.parse())
+        .transpose()?
+        .into_iter()
+        .fold(fork, Fork::min_isolation);
     let sandboxes = daemon.controller.fork(fork).await?;
     Ok((StatusCode::CREATED, Json(sandboxes.iter().map(Into::into).collect())))
 }
@@ -66,9 +73,13 @@ pub async fn exec(daemon: Shared, id: Name, request: Body<ExecRequest>) -> Reply
 /// Runs Python in the warm interpreter. The status is 200 whatever the code did.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/eval", params(("id" = String, Path)), request_body = EvalRequest,
     responses((status = 200, body = EvalReply), (status = "default", body = ErrorBody)))]
-pub async fn eval(daemon: Shared, id: Name, request: Body<EvalRequest>) -> Reply<Json<EvalReply>> {
-    let Json(request) = request?;
-    let eval = Eval::cell(request.code)
+pub async fn eval(daemon: Shared, id: Name, request: Body<EvalRequest>) -> Reply<Response> {
+    let (Json(request), (line, events)) = (request?, daemon.unanswered.open());
+    let (sandbox, streams) = (daemon.controller.sandbox(&id?)?, request.named.has_any());
+    let mut eval = Eval::cell(request.code)
         .limits(super::wire::limits(request.timeout_secs, request.max_output_bytes));
-    Ok(Json(daemon.controller.sandbox(&id?)?.eval(eval).await?.into()))
+    if streams {
+        eval = eval.callbacks(line.callbacks(request.named));
+    }
+    events.reply(streams, async move { Ok(EvalReply::from(sandbox.eval(eval).await?)) }).await
 }

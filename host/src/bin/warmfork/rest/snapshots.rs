@@ -1,7 +1,10 @@
 //! The routes that make, describe, compact and delete snapshots.
 
 use axum::Json;
-use axum::http::StatusCode;
+use axum::http::header::{CONTENT_TYPE, USER_AGENT, VARY};
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
 use warmfork::{Build, Compact, ErrorCode};
 
 use super::Shared;
@@ -12,14 +15,25 @@ use super::wire::{
 
 const MAX_BOOT_WAIT_SECS: u64 = 60;
 
-/// Every snapshot by tag, and then those still being written.
+/// Every snapshot by tag, and then those still being written. A client whose user agent starts with
+/// `agent-utilities/` gets the array under `snapshots` in an object, as it needs.
 #[utoipa::path(get, path = "/v1/snapshots", operation_id = "list_snapshots",
     responses((status = 200, body = Vec<Snapshot>), (status = "default", body = ErrorBody)))]
-pub async fn list(daemon: Shared) -> Reply<Json<Vec<Snapshot>>> {
-    Ok(Json(daemon.controller.snapshots().list().await?.into_iter().map(Into::into).collect()))
+pub async fn list(daemon: Shared, headers: HeaderMap) -> Reply<Response> {
+    let listed: Vec<Snapshot> =
+        daemon.controller.snapshots().list().await?.into_iter().map(Into::into).collect();
+    let is_from = |client: &[u8]| {
+        headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(client))
+    };
+    // forkd's own client uses urllib too, but sends no type without a body.
+    let may_be_old = is_from(b"Python-urllib/") && headers.contains_key(CONTENT_TYPE);
+    let wants_object =
+        is_from(b"agent-utilities/") || daemon.serves_old_agent_utilities && may_be_old;
+    let body = if wants_object { json!({"snapshots": listed}) } else { json!(listed) };
+    Ok(([(VARY, "User-Agent")], Json(body)).into_response())
 }
 
-/// Boots a kernel and a root filesystem from paths on the server, and takes their snapshot.
+/// Warms Python in an image, and stores the snapshot.
 #[utoipa::path(post, path = "/v1/snapshots", operation_id = "create_snapshot", request_body = CreateSnapshot,
     responses((status = 201, body = Snapshot), (status = "default", body = ErrorBody)))]
 pub async fn create(
@@ -32,7 +46,11 @@ pub async fn create(
             "boot_wait_secs must be at most {MAX_BOOT_WAIT_SECS}"
         )));
     }
-    let mut build = Build::new(request.tag).kernel(request.kernel).rootfs(request.rootfs);
+    let has_kernel = request.kernel.is_some();
+    let mut build = request.kernel.into_iter().fold(Build::new(request.tag), Build::kernel);
+    build = request.rootfs.into_iter().fold(build, Build::rootfs);
+    build = request.packages.into_iter().fold(build, Build::package);
+    build = request.rung.map(|name| name.parse()).transpose()?.into_iter().fold(build, Build::rung);
     build =
         request.engine.map(|name| name.parse()).transpose()?.into_iter().fold(build, Build::engine);
     build = request.memory_mib.into_iter().fold(build, Build::memory_mib);
@@ -45,9 +63,19 @@ pub async fn create(
         }
         _ => error.into(),
     })?;
-    let warning = request
-        .tap
-        .map(|_| "`tap` is not used: guests have no network, and need none to be reached".into());
+    let warnings = [
+        (
+            request.tap.is_some(),
+            "`tap` is not used: guests have no network, and need none to be reached",
+        ),
+        (
+            has_kernel && built.engine.is_none(),
+            "`kernel` is not used: this rung runs on the host's",
+        ),
+    ];
+    let warnings: Vec<_> =
+        warnings.iter().filter(|(applies, _)| *applies).map(|(_, text)| *text).collect();
+    let warning = (!warnings.is_empty()).then(|| warnings.join("; "));
     Ok((StatusCode::CREATED, Json(Snapshot { warning, ..built.into() })))
 }
 

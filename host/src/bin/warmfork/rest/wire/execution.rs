@@ -1,8 +1,11 @@
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use warmfork::{Execution, Limits};
+
+use super::NamedCallbacks;
 
 #[derive(Deserialize, ToSchema)]
 pub struct ExecRequest {
@@ -22,6 +25,8 @@ pub struct EvalRequest {
     pub timeout_secs: Option<u64>,
     /// For each stream, and for the result. The default is 1 MiB, and the most is 64 MiB.
     pub max_output_bytes: Option<usize>,
+    #[serde(flatten)]
+    pub named: NamedCallbacks,
 }
 
 pub fn limits(timeout_secs: Option<u64>, max_output_bytes: Option<usize>) -> Limits {
@@ -60,7 +65,7 @@ pub struct Ending {
 
 impl Ending {
     /// With the exit code that forkd would give.
-    fn of(execution: &Execution) -> (Self, i32) {
+    pub fn of(execution: &Execution) -> (Self, i32) {
         use warmfork::Outcome as Core;
         let (outcome, exit_code) = match &execution.outcome {
             Core::Exited(status) => (Outcome::Exited, *status),
@@ -136,6 +141,9 @@ pub struct EvalReply {
     /// The interpreter and its names were lost, during this call or since the last one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub interpreter_restarted: bool,
+    /// What it gave to `FINAL_VAR`, which a call with callbacks has.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub reported: BTreeMap<String, serde_json::Value>,
     #[serde(flatten)]
     pub ending: Ending,
 }
@@ -154,6 +162,7 @@ impl From<Execution> for EvalReply {
                 _ => None,
             },
             interpreter_restarted: execution.interpreter_restarted,
+            reported: execution.reported,
             ending,
         }
     }

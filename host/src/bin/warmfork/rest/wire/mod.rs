@@ -4,6 +4,7 @@ mod branch;
 mod execution;
 mod sandbox;
 mod snapshot;
+mod snippet;
 mod workspace;
 
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -13,20 +14,39 @@ pub use execution::*;
 pub use sandbox::*;
 use serde::{Deserialize, Serialize};
 pub use snapshot::*;
+pub use snippet::*;
 use utoipa::ToSchema;
 pub use workspace::*;
 
-#[derive(Serialize, Deserialize, ToSchema)]
+#[derive(Default, Serialize, Deserialize, ToSchema)]
 pub struct ErrorBody {
     /// The cause, for a person to read.
     pub error: String,
     /// A stable name for the kind of error.
     pub code: String,
+    /// For `unavailable`, the rung or the class of isolation that it would take.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub needs: Option<String>,
+    /// For `operation_failed`, the kind of error behind it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error_class: Option<String>,
+    /// For `operation_failed`, what to look for in the daemon's log.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub correlation_id: Option<String>,
+}
+
+impl ErrorBody {
+    pub fn new(code: &str, text: impl Into<String>) -> Self {
+        Self { error: text.into(), code: code.into(), ..Self::default() }
+    }
 }
 
 impl From<&warmfork::Error> for ErrorBody {
     fn from(error: &warmfork::Error) -> Self {
-        Self { error: error.to_string(), code: error.code().as_str().into() }
+        Self {
+            needs: error.needs().map(Into::into),
+            ..Self::new(error.code().as_str(), error.to_string())
+        }
     }
 }
 

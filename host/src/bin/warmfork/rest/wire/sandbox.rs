@@ -19,6 +19,8 @@ pub struct CreateSandboxes {
     /// Leaves Python's and numpy's global generators as the snapshot had them.
     #[serde(default)]
     pub keep_seeds: bool,
+    /// Raises the daemon's floor, so that a snapshot of a weaker rung is refused.
+    pub min_isolation: Option<String>,
 }
 
 fn one() -> usize {
@@ -35,13 +37,14 @@ pub struct Sandbox {
     pub has_branched: bool,
     pub branch_count: u64,
     pub netns: Option<String>,
-    /// The monitor's process on the host, unless it is paused.
+    /// The monitor's process on the host, or else the agent's, unless it is paused.
     pub pid: Option<u32>,
     pub memory_limit_mib: Option<u64>,
     /// Always null: a branch's memory is not one file.
     pub last_branch_memory_path: Option<String>,
     pub rung: String,
-    pub engine: String,
+    /// Null unless it is a microVM.
+    pub engine: Option<String>,
     pub hostname: String,
     pub machine_id: String,
     /// `running`; `paused`; `stopped`, by its own code; or `lost`, by no doing of its code.
@@ -75,7 +78,7 @@ impl From<&warmfork::Sandbox> for Sandbox {
             memory_limit_mib: info.memory_limit_mib,
             last_branch_memory_path: None,
             rung: info.rung.into(),
-            engine: info.engine.to_string(),
+            engine: info.engine.map(|engine| engine.to_string()),
             machine_id: info.machine_id,
             status: status.into(),
             reason,

@@ -8,10 +8,16 @@ use super::unix_seconds;
 #[derive(Deserialize, ToSchema)]
 pub struct CreateSnapshot {
     pub tag: String,
-    /// The server's path to an ELF vmlinux or a bzImage.
-    pub kernel: String,
-    /// The server's path to an ext4 file, which is copied and never changed.
-    pub rootfs: String,
+    /// The server's path to an ELF vmlinux or a bzImage, in place of the default kernel. Only a
+    /// microVM boots one.
+    pub kernel: Option<String>,
+    /// The server's path to an ext4 file, in place of the default image. It is never changed.
+    pub rootfs: Option<String>,
+    /// Debian packages to add to the default image.
+    #[serde(default)]
+    pub packages: Vec<String>,
+    /// `microvm`, `container` or `forkserver`. The default is `microvm` where that can run.
+    pub rung: Option<String>,
     /// Not used, and warned of.
     pub tap: Option<String>,
     /// At most 60, and not used: the snapshot is taken when the guest is warm.
@@ -60,7 +66,9 @@ pub struct Snapshot {
     pub bootable: bool,
     /// Whether it would survive a power loss. One that is ready already survives the daemon.
     pub durable: bool,
-    /// The engine that its forks run on.
+    /// The rung that its forks run on.
+    pub rung: Option<String>,
+    /// Their engine, if they are microVMs.
     pub engine: Option<String>,
     pub memory_mib: u32,
     pub vcpus: u8,
@@ -113,6 +121,7 @@ impl From<SnapshotInfo> for Snapshot {
             status: status.into(),
             bootable: status == "ready",
             durable: info.is_durable,
+            rung: info.rung.map(|rung| rung.to_string()),
             engine: info.engine.map(|engine| engine.to_string()),
             memory_mib: info.memory_mib,
             vcpus: info.vcpus,

@@ -2,7 +2,7 @@
 //!
 //! One task owns the connection. It replaces a connection that ends, and the link replays what was
 //! lost, so calls in flight never notice a snapshot. Nothing that the guest sends is believed: a
-//! call gets at most its output limit and one ending, and a broken frame ends the VM.
+//! call gets at most its output limit and one ending, and a broken frame ends the guest.
 
 use std::collections::HashMap;
 use std::io;
@@ -13,15 +13,17 @@ use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::sync::{Mutex, MutexGuard, Notify, mpsc, oneshot};
 use warmfork_protocol::{
-    Call, CallId, Incoming, Link, LinkError, MAX_REPLY_BYTES, Reply, Request, Response, VSOCK_PORT,
+    Call, CallId, Incoming, Link, LinkError, MAX_CALLBACKS_IN_FLIGHT, MAX_REPLY_BYTES, Reply,
+    Request, Response,
 };
-use warmfork_vmm::Vm;
 use warmfork_vmm::jail::Stop;
 
-use super::random_bytes;
+use super::{Enclosure, random_bytes};
 
 const FIRST_RETRY: Duration = Duration::from_millis(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
+/// Twice what one call's callbacks can be owed. A guest that asks for more is not reading.
+const MAX_BACKLOG_BYTES: usize = 256 << 20;
 const SMALL_READ_BYTES: usize = 1 << 10;
 const LARGE_READ_BYTES: usize = 64 << 10;
 
@@ -37,8 +39,13 @@ pub(crate) enum CallError {
     Host(crate::Error),
 }
 
-pub(super) struct Agent {
-    calls: mpsc::UnboundedSender<(Request, Pending)>,
+enum Outgoing {
+    Call(Request, Pending),
+    Answer(Call),
+}
+
+pub(crate) struct Agent {
+    calls: mpsc::UnboundedSender<Outgoing>,
     shared: Arc<Shared>,
 }
 
@@ -50,13 +57,15 @@ struct Shared {
 }
 
 struct Pending {
-    replies: mpsc::UnboundedSender<Reply>,
+    replies: mpsc::UnboundedSender<Response>,
     /// How much more of each stream is let through.
     room: [usize; 3],
+    /// How many more callbacks may await their answers.
+    callback_room: usize,
 }
 
 /// Keeps the link from connecting. When dropped, it replaces the connection.
-pub(super) struct Suspension<'a> {
+pub(crate) struct Suspension<'a> {
     shared: &'a Shared,
     _guard: MutexGuard<'a, ()>,
 }
@@ -68,8 +77,8 @@ impl Drop for Suspension<'_> {
 }
 
 impl Agent {
-    /// Starts a new session with the agent in `vm`. The receiver says when it is first connected.
-    pub fn start(vm: Arc<dyn Vm>, connect_limit: Duration) -> (Self, oneshot::Receiver<()>) {
+    /// Starts a new session with the agent. The receiver says when it is first connected.
+    pub fn start(enclosure: Enclosure, connect_limit: Duration) -> (Self, oneshot::Receiver<()>) {
         let (calls, queue) = mpsc::unbounded_channel();
         let (connected, on_connect) = oneshot::channel();
         let shared = Arc::new(Shared::default());
@@ -82,22 +91,31 @@ impl Agent {
         let task_shared = shared.clone();
         tokio::spawn(async move {
             tokio::select! {
-                _ = vm.jail().stopped() => {}
-                () = session.run(&*vm, &task_shared, connect_limit, connected) => {}
+                _ = enclosure.stopped() => {}
+                () = session.run(&enclosure, &task_shared, connect_limit, connected) => {}
             }
         });
         (Self { calls, shared }, on_connect)
     }
 
-    /// The call's replies. They end without an answer only if the VM has stopped.
-    pub fn send(&self, request: Request) -> mpsc::UnboundedReceiver<Reply> {
+    /// The call's replies. They end without an answer only if the guest has stopped.
+    pub fn send(&self, request: Request) -> mpsc::UnboundedReceiver<Response> {
         let room = match &request {
             Request::Exec { limits, .. } | Request::Eval { limits, .. } => limits.output_bytes,
             _ => 0,
         };
         let (replies, receiver) = mpsc::unbounded_channel();
-        let _ = self.calls.send((request, Pending { replies, room: [room as usize; 3] }));
+        let pending =
+            Pending { replies, room: [room as usize; 3], callback_room: MAX_CALLBACKS_IN_FLIGHT };
+        let _ = self.calls.send(Outgoing::Call(request, pending));
         receiver
+    }
+
+    /// Answers a callback of the call `id`.
+    pub fn answer(&self, id: CallId, number: u64, reply: Vec<u8>) {
+        let _ = self
+            .calls
+            .send(Outgoing::Answer(Call { id, request: Request::Answer { number, reply } }));
     }
 
     pub async fn suspend(&self) -> Suspension<'_> {
@@ -107,7 +125,7 @@ impl Agent {
 
 struct Session {
     link: Link<Call, Response>,
-    queue: mpsc::UnboundedReceiver<(Request, Pending)>,
+    queue: mpsc::UnboundedReceiver<Outgoing>,
     pending: HashMap<CallId, Pending>,
     last_id: CallId,
 }
@@ -116,13 +134,13 @@ enum Ended {
     Connection,
     Reset,
     Handle,
-    Protocol(LinkError),
+    Protocol(String),
 }
 
 impl Session {
     async fn run(
         &mut self,
-        vm: &dyn Vm,
+        enclosure: &Enclosure,
         shared: &Shared,
         connect_limit: Duration,
         connected: oneshot::Sender<()>,
@@ -131,9 +149,9 @@ impl Session {
         let (mut connected, mut retry) = (Some(connected), FIRST_RETRY);
         loop {
             let guard = shared.connecting.lock().await;
-            let attempt = tokio::time::timeout(connect_limit, vm.connect(VSOCK_PORT)).await;
+            let attempt = tokio::time::timeout(connect_limit, enclosure.connect()).await;
             drop(guard);
-            if let Ok(Ok(stream)) = attempt {
+            if let Ok(Some(stream)) = attempt {
                 self.link.disconnect();
                 self.link.greet(session);
                 connected.take().map(|connected| connected.send(()));
@@ -145,8 +163,11 @@ impl Session {
                     }
                     Ended::Handle => return,
                     Ended::Protocol(error) => {
-                        tracing::warn!("ending the VM with pid {}: {error}", vm.jail().pid());
-                        return vm.jail().kill_as_crashed();
+                        tracing::warn!(
+                            "ending the guest with pid {}: {error}",
+                            enclosure.pid().unwrap_or(0)
+                        );
+                        return enclosure.kill_as_crashed();
                     }
                 }
             }
@@ -167,7 +188,16 @@ impl Session {
                 () = reset.notified() => return Ended::Reset,
                 // Ahead of the socket, so that a greeting and a first call share a packet.
                 call = self.queue.recv() => match call {
-                    Some((request, pending)) => self.begin(request, pending),
+                    Some(Outgoing::Call(request, pending)) => self.begin(request, pending),
+                    Some(Outgoing::Answer(_)) if self.link.backlog() > MAX_BACKLOG_BYTES => {
+                        return Ended::Protocol("over 256 MiB of answers are unread".into());
+                    }
+                    Some(Outgoing::Answer(answer)) => {
+                        if let Some(pending) = self.pending.get_mut(&answer.id) {
+                            pending.callback_room += 1;
+                            self.link.send(&answer);
+                        }
+                    }
                     None => return Ended::Handle,
                 },
                 _ = stream.ready(interest) => {
@@ -175,7 +205,7 @@ impl Session {
                         return Ended::Connection;
                     }
                     if let Err(error) = self.deliver() {
-                        return Ended::Protocol(error);
+                        return Ended::Protocol(error.to_string());
                     }
                 }
             }
@@ -211,20 +241,22 @@ impl Session {
 
     fn deliver(&mut self) -> Result<(), LinkError> {
         while let Some(incoming) = self.link.receive()? {
-            let Incoming::Message(Response { id, reply }) = incoming else { continue };
-            let Reply::Output(stream, mut bytes) = reply else {
-                if let Some(pending) = self.pending.remove(&id) {
-                    let _ = pending.replies.send(reply);
+            let Incoming::Message(mut response) = incoming else { continue };
+            let Some(pending) = self.pending.get_mut(&response.id) else { continue };
+            let replies = match &mut response.reply {
+                Reply::Output(stream, bytes) => {
+                    let room = &mut pending.room[*stream as usize];
+                    bytes.truncate(*room);
+                    *room -= bytes.len();
+                    (!bytes.is_empty()).then(|| pending.replies.clone())
                 }
-                continue;
+                Reply::Callback { .. } => pending.callback_room.checked_sub(1).map(|room| {
+                    pending.callback_room = room;
+                    pending.replies.clone()
+                }),
+                _ => self.pending.remove(&response.id).map(|pending| pending.replies),
             };
-            if let Some(Pending { replies, room }) = self.pending.get_mut(&id) {
-                bytes.truncate(room[stream as usize]);
-                room[stream as usize] -= bytes.len();
-                if !bytes.is_empty() {
-                    let _ = replies.send(Reply::Output(stream, bytes));
-                }
-            }
+            let _ = replies.map(|replies| replies.send(response));
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_process};
 
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
 const ROOT: &str = "/sys/fs/cgroup";
 const WORKLOAD: &str = "/sys/fs/cgroup/workload";
 /// Kept from user code, so that the kernel can still serve the agent and its vsock.
@@ -91,8 +92,18 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn directory(&self) -> BorrowedFd<'_> {
-        self.directory.as_fd()
+    /// Like `fork`, but the child is born in the cgroup: moving it there would wait for RCU.
+    pub fn fork(&self) -> io::Result<Option<Pid>> {
+        // SAFETY: `clone_args` is plain data, for which zeros mean "not used".
+        let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
+        arguments.flags = CLONE_INTO_CGROUP;
+        arguments.exit_signal = libc::SIGCHLD as u64;
+        arguments.cgroup = self.directory.as_raw_fd() as u64;
+        // SAFETY: the agent has one thread, so the child's copy of its memory is consistent.
+        match unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) } {
+            -1 => Err(io::Error::last_os_error()),
+            pid => Ok(Pid::from_raw(pid as i32)),
+        }
     }
 
     pub fn cpu_time(&self) -> Duration {

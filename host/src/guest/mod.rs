@@ -1,21 +1,29 @@
 //! A running guest, spoken to through its agent.
 
+mod agent;
+mod enclosure;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
+pub(crate) use agent::CallError;
+pub(crate) use enclosure::Enclosure;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 use warmfork_layers::Runs;
-use warmfork_protocol::{Renewal, Reply, Request, Status, Stream as AgentStream};
-use warmfork_vmm::Vm;
-use warmfork_vmm::jail::{Cause, Jail};
+use warmfork_protocol::{Renewal, Reply, Request, Response, Status, Stream as AgentStream};
+use warmfork_vmm::jail::Cause;
 
-use super::agent::{Agent, CallError};
+use self::agent::Agent;
+use crate::callback::Bridge;
 use crate::execution::Listener;
 use crate::{Config, Execution, Outcome, Stream};
 
+pub(crate) const AGENT: &[u8] = include_bytes!(env!("WARMFORK_AGENT_PATH"));
 /// A guest's clock lags by the time that the message which set it was under way, so it is set
 /// again until a round trip is this short.
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(250);
@@ -31,6 +39,13 @@ pub(crate) struct Identity {
     pub memory_limit_bytes: Option<u64>,
 }
 
+impl Identity {
+    /// With a new machine id.
+    pub fn named(id: String) -> Self {
+        Self { id, machine_id: hex::encode(random_bytes::<16>()), ..Self::default() }
+    }
+}
+
 /// What a guest is told when it wakes.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Waking {
@@ -40,28 +55,28 @@ pub(crate) enum Waking {
     Unchanged,
 }
 
-/// Dropping it kills the VM.
+/// Dropping it kills it.
 pub(crate) struct Guest {
-    pub(super) vm: Arc<dyn Vm>,
-    pub(super) agent: Agent,
+    pub enclosure: Enclosure,
+    pub agent: Agent,
     /// The time for which captures have frozen it. Held while one does.
-    pub(super) capturing: Mutex<Duration>,
+    pub capturing: Mutex<Duration>,
     /// How long the agent may take over something that it does at once.
     pub patience: Duration,
 }
 
 impl Guest {
     /// Connects to the agent of a guest that has booted or been restored, and wakes it. If that
-    /// fails, the VM is gone.
+    /// fails, it is gone.
     pub async fn adopt(
-        vm: Box<dyn Vm>,
+        enclosure: Enclosure,
         identity: &Identity,
         waking: Waking,
         config: &Config,
     ) -> Result<Self, CallError> {
-        let (vm, patience): (Arc<dyn Vm>, _) = (vm.into(), config.limit(5));
-        let (agent, connected) = Agent::start(vm.clone(), patience);
-        let guest = Self { vm, agent, capturing: Mutex::default(), patience };
+        let patience = config.limit(5);
+        let (agent, connected) = Agent::start(enclosure.clone(), patience);
+        let guest = Self { enclosure, agent, capturing: Mutex::default(), patience };
         let limit = config.limit(30);
         let renew = async {
             // Only then is the time read.
@@ -80,14 +95,10 @@ impl Guest {
         }
     }
 
-    pub fn jail(&self) -> &Jail {
-        self.vm.jail()
-    }
-
-    /// Kills the VM, and waits until nothing of it is left.
+    /// Kills it, and waits until nothing of it is left.
     pub async fn end(&self) {
-        self.jail().kill();
-        self.jail().stopped().await;
+        self.enclosure.kill();
+        self.enclosure.stopped().await;
     }
 
     pub async fn renew(&self, identity: &Identity, limit: Duration) -> Result<(), CallError> {
@@ -103,11 +114,16 @@ impl Guest {
                 .map(|bytes| bytes.saturating_sub(OVERHEAD_BYTES)),
         };
         self.command(Request::Renew(renewal), limit).await?;
-        if sent.elapsed() > CLOCK_TOLERANCE { self.set_clock().await } else { Ok(()) }
+        let has_own_clock = self.enclosure.vm().is_some();
+        if has_own_clock && sent.elapsed() > CLOCK_TOLERANCE {
+            self.set_clock().await
+        } else {
+            Ok(())
+        }
     }
 
     pub async fn status(&self, request: Request, limit: Duration) -> Result<Status, CallError> {
-        match self.within_running_time(limit, self.call(request, |_, _| {})).await? {
+        match self.within_running_time(limit, self.call(request, |_, _| {}, None)).await? {
             Reply::Status(status) => Ok(status),
             _ => Err(wrong_answer()),
         }
@@ -119,8 +135,9 @@ impl Guest {
         request: Request,
         timeout: Duration,
         listener: Option<Listener>,
+        bridge: Option<Arc<Bridge>>,
     ) -> Result<Execution, CallError> {
-        let cpu_before = self.jail().cpu_time();
+        let cpu_before = self.enclosure.cpu_time();
         let mut output: [Vec<u8>; 3] = Default::default();
         let keep = |stream: AgentStream, bytes: Vec<u8>| {
             match (&listener, stream) {
@@ -131,7 +148,10 @@ impl Guest {
             output[stream as usize].extend(bytes);
         };
         let (outcome, finished) = match self
-            .within_running_time(timeout + 2 * self.patience, self.call(request, keep))
+            .within_running_time(
+                timeout + 2 * self.patience,
+                self.call(request, keep, bridge.as_ref()),
+            )
             .await
         {
             Ok(Reply::Finished(finished)) => {
@@ -147,39 +167,30 @@ impl Guest {
             },
             Err(error) => return Err(error),
         };
-        let cut =
-            |stream| finished.as_ref().is_some_and(|finished| finished.truncated.contains(&stream));
-        let [stdout, stderr, value] = output;
-        let has_value = outcome.is_success() && (!value.is_empty() || cut(AgentStream::Value));
-        Ok(Execution {
-            outcome,
-            stdout,
-            stderr,
-            value: has_value.then(|| String::from_utf8_lossy(&value).into_owned()),
-            stdout_truncated: cut(AgentStream::Stdout),
-            stderr_truncated: cut(AgentStream::Stderr),
-            value_truncated: cut(AgentStream::Value),
-            cpu_time: match &finished {
-                Some(finished) => finished.cpu_time,
-                None => self.jail().cpu_time().saturating_sub(cpu_before),
-            },
-            interpreter_restarted: finished.is_some_and(|finished| finished.interpreter_restarted),
-            rung: super::RUNG,
-        })
+        let (truncated, cpu_time, interpreter_restarted) = match finished {
+            Some(finished) => {
+                (finished.truncated, finished.cpu_time, finished.interpreter_restarted)
+            }
+            None => (Vec::new(), self.enclosure.cpu_time().saturating_sub(cpu_before), false),
+        };
+        let execution =
+            Execution::new(self.enclosure.rung(), outcome, output, &truncated, cpu_time);
+        let execution = Execution { interpreter_restarted, ..execution };
+        Ok(bridge.iter().fold(execution, |execution, bridge| bridge.complete(execution)))
     }
 
     /// Whether its pages are fetched as it needs them.
     pub fn is_paged(&self) -> bool {
-        self.vm.pager().is_some()
+        self.enclosure.vm().is_some_and(|vm| vm.pager().is_some())
     }
 
     /// The first pages that it had to wait for, if it is paged and still runs.
     pub async fn touched_pages(&self) -> Option<Runs> {
-        self.vm.pager()?.touched().await.ok()
+        self.enclosure.vm()?.pager()?.touched().await.ok()
     }
 
     /// The guest's clock may have stood still too. It is thawed whatever becomes of that.
-    pub(super) async fn thaw(&self) -> Result<(), CallError> {
+    pub async fn thaw(&self) -> Result<(), CallError> {
         let clock = self.set_clock().await;
         clock.and(self.command(Request::Thaw, self.patience).await)
     }
@@ -198,7 +209,7 @@ impl Guest {
     }
 
     pub async fn command(&self, request: Request, limit: Duration) -> Result<(), CallError> {
-        match self.within(limit, self.call(request, |_, _| {})).await? {
+        match self.within(limit, self.call(request, |_, _| {}, None)).await? {
             Reply::Done => Ok(()),
             _ => Err(wrong_answer()),
         }
@@ -209,17 +220,18 @@ impl Guest {
     async fn end_silent_guest(&self) -> Result<Outcome, CallError> {
         let checked = self
             .within(self.patience, async {
-                if let Some(pager) = self.vm.pager() {
+                let Some(vm) = self.enclosure.vm() else { return Ok(()) };
+                if let Some(pager) = vm.pager() {
                     pager.touched().await?;
                 }
-                Ok(self.vm.check_monitor().await?)
+                Ok(vm.check_monitor().await?)
             })
             .await;
-        match checked {
-            Ok(()) => self.jail().kill_as_crashed(),
-            Err(_) => self.jail().kill_as_lost("the monitor stopped answering"),
+        match (&checked, self.enclosure.vm()) {
+            (Err(_), Some(vm)) => vm.jail().kill_as_lost("the monitor stopped answering"),
+            _ => self.enclosure.kill_as_crashed(),
         }
-        let stop = self.jail().stopped().await;
+        let stop = self.enclosure.stopped().await;
         checked.map(|()| Outcome::TimedOut).map_err(|_| CallError::Stopped(stop))
     }
 
@@ -227,14 +239,29 @@ impl Guest {
         &self,
         request: Request,
         mut on_output: impl FnMut(AgentStream, Vec<u8>),
+        bridge: Option<&Arc<Bridge>>,
     ) -> Result<Reply, CallError> {
-        let mut replies = self.agent.send(request);
+        let (mut replies, mut callbacks) = (self.agent.send(request), FuturesUnordered::new());
         loop {
-            match replies.recv().await {
-                Some(Reply::Output(stream, bytes)) => on_output(stream, bytes),
-                Some(Reply::Failed(reason)) => return Err(CallError::Failed(reason)),
-                Some(reply) => return Ok(reply),
-                None => return Err(CallError::Stopped(self.jail().stopped().await)),
+            let response = tokio::select! {
+                response = replies.recv() => response,
+                Some((id, number, reply)) = callbacks.next() => {
+                    self.agent.answer(id, number, reply);
+                    continue;
+                }
+            };
+            let Some(Response { id, reply }) = response else {
+                return Err(CallError::Stopped(self.enclosure.stopped().await));
+            };
+            match reply {
+                Reply::Output(stream, bytes) => on_output(stream, bytes),
+                Reply::Callback { number, request } => {
+                    let serve =
+                        async move |bridge: Arc<Bridge>| (id, number, bridge.serve(request).await);
+                    callbacks.extend(bridge.cloned().map(|bridge| serve(bridge)));
+                }
+                Reply::Failed(reason) => return Err(CallError::Failed(reason)),
+                reply => return Ok(reply),
             }
         }
     }
@@ -260,7 +287,7 @@ impl Guest {
         }
     }
 
-    pub(super) async fn within<T>(
+    pub async fn within<T>(
         &self,
         limit: Duration,
         work: impl Future<Output = Result<T, CallError>>,
@@ -271,7 +298,7 @@ impl Guest {
 
 impl Drop for Guest {
     fn drop(&mut self) {
-        self.jail().kill();
+        self.enclosure.kill();
     }
 }
 

@@ -11,7 +11,6 @@ import atexit
 import gc
 import importlib
 import importlib.util
-import json
 import linecache
 import os
 import random
@@ -23,8 +22,10 @@ import traceback
 import types
 from typing import Any, Callable, TextIO
 
+from warmfork_bridge import Bridge
+
 MAIN_LANE, SIDE_LANE = 3, 4
-WARM, EVAL, RENEW, INTERRUPT, OUTPUT, DONE, RAISED = range(1, 8)
+WARM, EVAL, RENEW, INTERRUPT, OUTPUT, DONE, RAISED, CALLBACK, ANSWER = range(1, 10)
 STDOUT, STDERR, VALUE = b"1", b"2", b"3"
 INTERRUPT_SIGNAL = 44
 HEADER = struct.Struct("<IBQ")
@@ -63,14 +64,17 @@ def read_exactly(lane: int, count: int) -> bytes:
 
 def receive(lane: int) -> tuple[int, int, list[bytes]]:
     length, kind, ticket = HEADER.unpack(read_exactly(lane, HEADER.size))
-    body = read_exactly(lane, length)
+    return kind, ticket, split_fields(read_exactly(lane, length))
+
+
+def split_fields(body: bytes) -> list[bytes]:
     fields = []
     start = 0
-    while start < length:
+    while start < len(body):
         end = start + 4 + LENGTH.unpack_from(body, start)[0]
         fields.append(body[start + 4 : end])
         start = end
-    return kind, ticket, fields
+    return fields
 
 
 def pack(kind: int, ticket: int, *fields: bytes) -> bytes:
@@ -90,6 +94,14 @@ def pack_output(ticket: int, stream: bytes, data: bytes) -> bytes:
 def send(lane: int, data: bytes) -> None:
     while data:
         data = data[os.write(lane, data) :]
+
+
+def send_callback(ticket: int, number: bytes, request: bytes) -> None:
+    with side_lock:
+        send(SIDE_LANE, pack(CALLBACK, ticket, number, request))
+
+
+bridge = Bridge(send_callback, running)
 
 
 def encode(text: str, limit: int) -> bytes:
@@ -204,10 +216,10 @@ def run_script(source: str, file_name: str) -> None:
 
 
 def evaluate(ticket: int, fields: list[bytes]) -> bytes:
-    source, file_name, variables, limit, is_last = fields
-    if variables:
-        user_module.__dict__.update(json.loads(variables))
+    source, file_name, context, limit, is_last = fields
     try:
+        if context:
+            user_module.__dict__.update(bridge.open(ticket, context))
         if file_name:
             run_script(source.decode(), file_name.decode())
             return pack(DONE, ticket)
@@ -223,6 +235,8 @@ def evaluate(ticket: int, fields: list[bytes]) -> bytes:
         if is_last and ticket in running.values():
             threading._shutdown()  # type: ignore[attr-defined]
             atexit._run_exitfuncs()
+        if context:
+            bridge.close(ticket)
 
 
 def exit_status(error: BaseException) -> int | None:
@@ -317,6 +331,9 @@ def serve_side_lane() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [INTERRUPT_SIGNAL])
     while True:
         kind, ticket, fields = receive(SIDE_LANE)
+        if kind == ANSWER:
+            bridge.answer(ticket, fields)
+            continue
         for name, stream in ("stdout", STDOUT), ("stderr", STDERR):
             if getattr(sys, name) is getattr(sys, f"__{name}__"):
                 setattr(sys, name, RoutedStream(getattr(sys, name), stream))
@@ -335,7 +352,7 @@ def serve_side_lane() -> None:
 HANDLERS = {WARM: warm, EVAL: evaluate, RENEW: renew}
 
 
-def main() -> None:
+def prepare() -> None:
     api = types.ModuleType("warmfork", "What code in a warmfork sandbox can ask of it.")
     api.__dict__["after_fork"] = after_fork
     sys.modules.update(warmfork=api, _warmfork_runner=sys.modules["__main__"], __main__=user_module)
@@ -343,13 +360,19 @@ def main() -> None:
     # Line by line, so that what was printed survives a kill.
     stdout: Any = sys.stdout
     stdout.reconfigure(line_buffering=True, errors="backslashreplace")
+    signal.signal(INTERRUPT_SIGNAL, interrupt_main)
+
+
+def serve() -> None:
+    global RUNNER_PID
+    RUNNER_PID = os.getpid()
     os.set_inheritable(MAIN_LANE, False)
     os.set_inheritable(SIDE_LANE, False)
-    signal.signal(INTERRUPT_SIGNAL, interrupt_main)
     _thread.start_new_thread(serve_side_lane, ())
     while True:
         send(MAIN_LANE, answer(*receive(MAIN_LANE)))
 
 
 if __name__ == "__main__":
-    main()
+    prepare()
+    serve()

@@ -1,0 +1,129 @@
+//! All user code, and its jobs: in cgroups where the kernel is the sandbox's own, and else marked.
+
+mod cgroup;
+mod marked;
+mod memory;
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use rustix::process::{Pid, WaitOptions, wait};
+
+pub enum Workload {
+    Cgroups(cgroup::Workload),
+    Marked(marked::Workload),
+}
+
+/// One command or interpreter, with all its descendants.
+pub enum Job {
+    Cgroup(cgroup::Job),
+    Marked(marked::Job),
+}
+
+impl Workload {
+    pub fn in_cgroups() -> Result<Self> {
+        cgroup::Workload::new().map(Self::Cgroups)
+    }
+
+    /// `adopted` is a process that is not our child, and the pipe that will tell of its end.
+    pub fn marked(
+        memory_bytes: u64,
+        adopted: Option<(Pid, OwnedFd)>,
+    ) -> io::Result<(Self, Option<Job>)> {
+        let mut workload = marked::Workload::new(memory_bytes);
+        let job = adopted.map(|(pid, notices)| workload.adopt(pid, notices)).transpose()?;
+        Ok((Self::Marked(workload), job.map(Job::Marked)))
+    }
+
+    /// Only a VM is ever captured, so nothing else is frozen.
+    pub fn set_frozen(&self, frozen: bool) -> Result<()> {
+        match self {
+            Self::Cgroups(workload) => workload.set_frozen(frozen),
+            Self::Marked(_) => Ok(()),
+        }
+    }
+
+    /// Marked code has its limit from the start.
+    pub fn limit_memory(&mut self, bytes: Option<u64>) -> Result<()> {
+        match self {
+            Self::Cgroups(workload) => workload.limit_memory(bytes),
+            Self::Marked(_) => Ok(()),
+        }
+    }
+
+    pub fn new_job(&mut self) -> io::Result<Job> {
+        match self {
+            Self::Cgroups(workload) => workload.new_job().map(Job::Cgroup),
+            Self::Marked(workload) => Ok(Job::Marked(workload.new_job())),
+        }
+    }
+
+    pub fn retire(&mut self, job: Job) {
+        if let (Self::Cgroups(workload), Job::Cgroup(job)) = (self, job) {
+            workload.retire(job);
+        }
+    }
+
+    /// Collects a process that has exited.
+    pub fn reap(&mut self) -> Option<(Pid, ExitStatus)> {
+        match self {
+            Self::Cgroups(_) => {
+                let (pid, status) = wait(WaitOptions::NOHANG).ok()??;
+                Some((pid, ExitStatus::from_raw(status.as_raw())))
+            }
+            Self::Marked(workload) => workload.reap(),
+        }
+    }
+
+    /// Readable when there is something to reap that no signal announces.
+    pub fn exit_notices(&self) -> Option<BorrowedFd<'_>> {
+        if let Self::Marked(workload) = self { workload.exit_notices() } else { None }
+    }
+
+    pub fn next_patrol(&self) -> Option<Instant> {
+        if let Self::Marked(workload) = self { workload.watchdog.due } else { None }
+    }
+
+    /// Enforces the memory limit, where the kernel does not.
+    pub fn patrol(&mut self, now: Instant, is_busy: bool) {
+        if let Self::Marked(workload) = self {
+            workload.patrol(now, is_busy);
+        }
+    }
+}
+
+macro_rules! either {
+    ($job:expr, $name:ident => $call:expr) => {
+        match $job {
+            Job::Cgroup($name) => $call,
+            Job::Marked($name) => $call,
+        }
+    };
+}
+
+impl Job {
+    /// Like `fork`, with the child as the job's first process.
+    pub fn fork(&mut self) -> io::Result<Option<Pid>> {
+        either!(self, job => job.fork())
+    }
+
+    pub fn cpu_time(&self) -> Duration {
+        either!(self, job => job.cpu_time())
+    }
+
+    pub fn ran_out_of_memory(&self) -> bool {
+        either!(self, job => job.ran_out_of_memory())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        either!(self, job => job.is_empty())
+    }
+
+    pub fn kill(&self) {
+        either!(self, job => job.kill());
+    }
+}

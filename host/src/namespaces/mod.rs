@@ -1,0 +1,171 @@
+//! The machinery of the `forkserver` and `container` rungs: parents and children that share the
+//! host's kernel, in namespaces of their own.
+
+mod child;
+mod parent;
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, Weak};
+
+pub(crate) use child::Child;
+pub(crate) use parent::Parent;
+use tokio::sync::{RwLock, Semaphore};
+use warmfork_protocol::parent::{Setup, UNPRIVILEGED_ID};
+use warmfork_rootfs::Cache;
+use warmfork_snapshots::Snapshot;
+
+use crate::controller::Core;
+use crate::guest::{Guest, Identity};
+use crate::reapers::MAX_AGE;
+use crate::{Config, Error, ErrorCode, Rung, blocking, lock};
+
+const RUNTIMES: [&str; 2] = ["crun", "runc"];
+const PROBE_MEMORY_BYTES: u64 = 64 << 20;
+const FIX: &str = "use Linux 5.15 or later, and allow this user to make user namespaces and to \
+    mount in them (see `user.max_user_namespaces`, AppArmor's `restrict_unprivileged_userns`, and \
+    any container that warmfork runs in)";
+
+pub(crate) struct Host {
+    parents: Mutex<Vec<Weak<Parent>>>,
+    /// Shared by each parent, until its last process is gone.
+    running: Arc<RwLock<()>>,
+    /// They queue here, so that a large fork does not time out.
+    pub forks: Semaphore,
+}
+
+/// Whom a parent's children serve.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    /// It is killed at the cap, with them.
+    Snippets,
+    /// They may live for days, and it with them.
+    Sandboxes,
+}
+
+impl Host {
+    pub fn new() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            parents: Mutex::default(),
+            running: Arc::default(),
+            forks: Semaphore::new(4 * cores),
+        }
+    }
+
+    /// Ends every parent and child, and waits for that.
+    pub async fn shut_down(&self) {
+        let parents = std::mem::take(&mut *lock(&self.parents));
+        parents.iter().filter_map(Weak::upgrade).for_each(|parent| parent.kill());
+        drop(self.running.write().await);
+    }
+}
+
+impl Core {
+    /// Confines a parent and a child, in an empty image.
+    pub async fn probe_namespaces(&self, rung: Rung) -> Result<(), Error> {
+        let parent = self.launch_parent(rung, None, Purpose::Snippets, Vec::new()).await?;
+        let identity = Identity::named("probe".into());
+        let child = self.start_in_namespaces(&parent, &identity, PROBE_MEMORY_BYTES);
+        child.await.map(drop).map_err(|error| cannot_confine(rung, &error))
+    }
+
+    /// Starts the interpreter of `snapshot`, with `preload` imported.
+    pub async fn start_parent(
+        &self,
+        snapshot: &Snapshot,
+        preload: Vec<String>,
+        purpose: Purpose,
+    ) -> Result<Arc<Parent>, Error> {
+        let rung = Rung::of(&snapshot.summary.machine);
+        let tree = self.image_folder(snapshot.contents.disk.layers[0].clone(), |step| {
+            tracing::info!("{step}")
+        });
+        self.launch_parent(rung, Some(tree.await?), purpose, preload).await
+    }
+
+    pub async fn image_folder(
+        &self,
+        image: Arc<warmfork_snapshots::Blob>,
+        progress: impl Fn(&str) + Send + Sync + 'static,
+    ) -> Result<PathBuf, Error> {
+        let cache = Cache::at(self.config.cache_dir.clone());
+        blocking(move || {
+            let file = File::open(image.path()).map_err(|error| {
+                Error::new(ErrorCode::Internal, format!("cannot open the image: {error}"))
+            })?;
+            let digest = image.path().file_name().unwrap_or_default().to_string_lossy();
+            let owner = rustix::process::geteuid().is_root().then_some(UNPRIVILEGED_ID);
+            cache.image_folder((file, &digest), owner, &progress).map_err(Error::of_rootfs)
+        })
+        .await
+    }
+
+    pub async fn launch_parent(
+        &self,
+        rung: Rung,
+        tree: Option<PathBuf>,
+        purpose: Purpose,
+        preload: Vec<String>,
+    ) -> Result<Arc<Parent>, Error> {
+        let is_probe = tree.is_none();
+        let max_age = (purpose == Purpose::Snippets).then_some(MAX_AGE);
+        let setup = Setup {
+            tree: tree.map(Into::into),
+            runtime: (rung == Rung::Container).then(|| find_runtime(&self.config)).transpose()?,
+            expires_at: max_age.map(|_| self.config.clock.expiry()),
+        };
+        let running = self.namespaces.running.clone().read_owned().await;
+        let label = |pid| (self.labels().add(rung, pid, max_age), running);
+        let parent = Parent::launch(rung, &setup, label).await.map_err(|error| {
+            Error::new(ErrorCode::Unavailable, format!("cannot start a {rung} parent: {error}"))
+        })?;
+        {
+            let mut parents = lock(&self.namespaces.parents);
+            parents.retain(|parent| parent.strong_count() > 0);
+            parents.push(Arc::downgrade(&parent));
+        }
+        let warmed = parent.warm(preload, self.config.limit(if is_probe { 10 } else { 300 })).await;
+        warmed.map_err(|error| if is_probe { cannot_confine(rung, &error) } else { error })?;
+        Ok(parent)
+    }
+
+    /// Returns once the child has been renewed and has answered.
+    pub async fn start_in_namespaces(
+        &self,
+        parent: &Arc<Parent>,
+        identity: &Identity,
+        memory_bytes: u64,
+    ) -> Result<Guest, Error> {
+        let _turn = self.namespaces.forks.acquire().await;
+        parent.start_child(identity, memory_bytes, &self.config).await
+    }
+}
+
+fn cannot_confine(rung: Rung, error: &Error) -> Error {
+    let message = format!("the {rung} rung cannot confine code here: {error}. Fix: {FIX}");
+    Error::new(ErrorCode::Unavailable, message)
+}
+
+fn find_runtime(config: &Config) -> Result<OsString, Error> {
+    let search_path = std::env::var_os("PATH").unwrap_or_default();
+    let folders: Vec<_> =
+        std::env::split_paths(&search_path).filter(|folder| folder.is_absolute()).collect();
+    let mut candidates =
+        RUNTIMES.iter().flat_map(|name| folders.iter().map(move |it| it.join(name)));
+    let found = match &config.oci_runtime {
+        Some(named) => Some(named.clone()).filter(|path| path.is_file()),
+        None => candidates.find(|path| path.is_file()),
+    };
+    found.map(Into::into).ok_or_else(|| {
+        let lack = match &config.oci_runtime {
+            Some(named) => format!("there is no OCI runtime at {}", named.display()),
+            None => "neither crun nor runc is on PATH".into(),
+        };
+        let message = format!(
+            "{lack}. Fix: `sudo apt-get install crun`, or name one in WARMFORK_OCI_RUNTIME"
+        );
+        Error::new(ErrorCode::Unavailable, message)
+    })
+}

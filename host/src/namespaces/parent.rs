@@ -1,0 +1,185 @@
+//! A warm parent's processes, and the orders that it takes.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+use tokio::sync::watch;
+use warmfork_protocol::Status;
+use warmfork_protocol::parent::{LAUNCH_ARGUMENT, Order, Setup};
+use warmfork_vmm::jail::{AsyncChannel, Caller, sealed_program};
+
+use super::Child;
+use crate::guest::{AGENT, CallError, Enclosure, Guest, Identity, Waking};
+use crate::{Config, Error, ErrorCode, Rung, blocking, lock};
+
+const LOG_BYTES: usize = 2048;
+/// How long a parent's last words may trail the broken channel that it leaves.
+const EXIT_LAG: Duration = Duration::from_secs(1);
+
+/// Dropping it ends it. Its children hold it.
+pub(crate) struct Parent {
+    pub rung: Rung,
+    orders: Caller,
+    /// A second handle to that channel, to see its end by.
+    lifeline: OwnedFd,
+    processes: Arc<Processes>,
+    /// What this is a layer of, and lives inside.
+    base: Option<Arc<Parent>>,
+}
+
+/// A parent's and all its layers'.
+struct Processes {
+    launcher: OwnedFd,
+    log: Arc<Mutex<Vec<u8>>>,
+    is_gone: watch::Receiver<bool>,
+}
+
+impl Parent {
+    /// What `label` makes of its pid is held until its last process is gone.
+    pub(super) async fn launch<L: Send + 'static>(
+        rung: Rung,
+        setup: &Setup,
+        label: impl FnOnce(u32) -> L,
+    ) -> io::Result<Arc<Self>> {
+        let (orders, far_end) = AsyncChannel::pair()?;
+        let (log_reader, log_writer) = io::pipe()?;
+        let mut log_reader = pipe::Receiver::from_owned_fd(log_reader.into())?;
+        orders.send(setup, &[]).await?;
+        let (program, lifeline) =
+            (sealed_program("warmfork-agent", AGENT)?, orders.as_fd().try_clone_to_owned()?);
+        let mut launcher = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
+            .arg0(format!("warmfork-{rung}"))
+            .arg(LAUNCH_ARGUMENT)
+            .env_clear()
+            .stdin(far_end.as_fd().try_clone_to_owned()?)
+            .stdout(log_writer.try_clone()?)
+            .stderr(log_writer)
+            .spawn()?;
+        let pidfd = pidfd_open(Pid::from_child(&launcher), PidfdFlags::empty());
+
+        let (label, log) = (label(launcher.id()), Arc::<Mutex<Vec<u8>>>::default());
+        let ((announce, is_gone), recorded) = (watch::channel(false), log.clone());
+        tokio::spawn(async move {
+            let mut bytes = [0; 512];
+            while let Ok(count @ 1..) = log_reader.read(&mut bytes).await {
+                let mut log = lock(&recorded);
+                log.extend(&bytes[..count]);
+                let excess = log.len().saturating_sub(LOG_BYTES);
+                log.drain(..excess);
+            }
+            announce.send_replace(true);
+            blocking(move || drop((launcher.wait(), label))).await;
+        });
+        let processes = Arc::new(Processes { launcher: pidfd?, log, is_gone });
+        Ok(Arc::new(Self { rung, orders: Caller::new(orders), lifeline, processes, base: None }))
+    }
+
+    pub(super) async fn warm(&self, preload: Vec<String>, limit: Duration) -> Result<(), Error> {
+        let warmed = self.order(&Order::Warm { preload }, &[], limit).await;
+        warmed.map(drop).map_err(|reason| Error::new(ErrorCode::BuildFailed, reason))
+    }
+
+    /// A copy that shares this one's memory and its end, with `preload` imported too.
+    pub async fn layer(
+        self: &Arc<Self>,
+        preload: Vec<String>,
+        config: &Config,
+    ) -> Result<Arc<Self>, Error> {
+        let (orders, far_end) = AsyncChannel::pair().map_err(|error| self.lost(error))?;
+        let lifeline = orders.as_fd().try_clone_to_owned().map_err(|error| self.lost(error))?;
+        self.order(&Order::Layer, &[far_end.as_fd()], config.limit(30))
+            .await
+            .map_err(|error| self.lost(error))?;
+        drop(far_end);
+        let (processes, base) = (self.processes.clone(), Some(self.clone()));
+        let layer =
+            Self { rung: self.rung, orders: Caller::new(orders), lifeline, processes, base };
+        layer.warm(preload, config.limit(300)).await.map(|()| layer.into())
+    }
+
+    pub async fn start_child(
+        self: &Arc<Self>,
+        identity: &Identity,
+        memory_bytes: u64,
+        config: &Config,
+    ) -> Result<Guest, Error> {
+        let (connection, far_end) =
+            std::os::unix::net::UnixStream::pair().map_err(|error| self.lost(error))?;
+        let forked =
+            self.order(&Order::Fork { memory_bytes }, &[far_end.as_fd()], config.limit(30)).await;
+        drop(far_end);
+        let pidfd = forked.and_then(|mut files| files.pop().ok_or("no descriptor is free".into()));
+        let child = Child::new(self.clone(), pidfd.map_err(|error| self.lost(error))?, connection);
+        let enclosure = Enclosure::Namespaces(child.map_err(|error| self.lost(error))?.into());
+        Guest::adopt(enclosure, identity, Waking::Renewed, config).await.map_err(
+            |error| match error {
+                CallError::Failed(reason) => Error::new(
+                    ErrorCode::RenewalFailed,
+                    format!("renewing the child failed: {reason}"),
+                ),
+                CallError::Stopped(stop) => self.lost(format!("{stop}: {}", self.log())),
+                error => self.lost(error),
+            },
+        )
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !super::child::is_signalled(self.lifeline.as_fd(), rustix::event::PollFlags::empty())
+    }
+
+    /// Ends it and its children now. A layer's end only with their base, or when they let it go.
+    pub fn kill(&self) {
+        if self.base.is_none() {
+            let _ = pidfd_send_signal(&self.processes.launcher, Signal::KILL);
+        }
+    }
+
+    fn log(&self) -> String {
+        let log =
+            String::from_utf8_lossy(&lock(&self.processes.log)).replace("warmfork-agent: ", "");
+        log.trim().into()
+    }
+
+    fn lost(&self, reason: impl std::fmt::Display) -> Error {
+        Error::new(
+            ErrorCode::SandboxLost,
+            format!("the {} parent could not fork: {reason}", self.rung),
+        )
+    }
+
+    async fn order(
+        &self,
+        order: &Order,
+        files: &[BorrowedFd<'_>],
+        limit: Duration,
+    ) -> Result<Vec<OwnedFd>, String> {
+        let call = self.orders.call::<Status>("speaking to the parent", order, files);
+        match tokio::time::timeout(limit, call).await {
+            Ok(Ok((_, files))) => Ok(files),
+            Ok(Err(warmfork_vmm::Error::Refused { reason, .. })) => Err(reason),
+            Ok(Err(error)) => {
+                let mut is_gone = self.processes.is_gone.clone();
+                let _ = tokio::time::timeout(EXIT_LAG, is_gone.wait_for(|is_gone| *is_gone)).await;
+                Err(Some(self.log()).filter(|log| !log.is_empty()).unwrap_or(error.to_string()))
+            }
+            Err(_) => {
+                // So that the pool lets it go.
+                let _ = rustix::net::shutdown(&self.lifeline, rustix::net::Shutdown::Both);
+                Err(format!("the parent did not answer in {} s", limit.as_secs()))
+            }
+        }
+    }
+}
+
+impl Drop for Parent {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}

@@ -1,0 +1,59 @@
+//! The four lower rungs, the router and what stands on them. These run on a host without KVM.
+
+#[path = "../conformance/mod.rs"]
+mod conformance;
+
+mod cli;
+mod clients;
+mod kv;
+mod library;
+mod operator;
+mod routing;
+mod sandboxes;
+mod walls;
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use conformance::{SECRET_VARIABLE, Subject};
+use warmfork_tests::{Daemon, variable};
+
+const LINUX_RUNGS: [&str; 2] = ["forkserver", "container"];
+
+/// One for all the tests, so that the default image is imported once.
+fn shared_data_dir() -> PathBuf {
+    PathBuf::from(variable("WARMFORK_TEST_DIR")).join("rungs")
+}
+
+fn command(data_dir: &std::path::Path) -> Command {
+    let mut command = Daemon::command(data_dir);
+    command.env("WARMFORK_MIN_ISOLATION", "process").env(SECRET_VARIABLE.0, SECRET_VARIABLE.1);
+    command
+}
+
+fn daemon() -> Daemon {
+    Daemon::start(&mut command(&shared_data_dir()))
+}
+
+/// Builds a rung's default snapshot, unless another test has.
+fn default_tag(daemon: &Daemon, rung: &str) -> String {
+    daemon.post("/graph/sandbox", serde_json::json!({"action": "warm", "rung": rung})).json(200);
+    format!("default-{rung}")
+}
+
+macro_rules! on_rung {
+    ($rung:ident, $($module:ident::$test:ident,)+) => {
+        mod $rung {
+            $(#[test]
+            fn $test() {
+                let daemon = crate::daemon();
+                crate::conformance::$module::$test(&crate::Subject { api: &daemon, rung: stringify!($rung), tag: None });
+            })+
+        }
+    };
+}
+
+conformance_tests!(on_rung, monty);
+conformance_tests!(on_rung, wasm);
+conformance_tests!(on_rung, forkserver);
+conformance_tests!(on_rung, container);
