@@ -43,17 +43,17 @@ fn a_callback_fires_once_whichever_rung_lacks_something() {
     let run = |code: &str| {
         daemon
             .converse("/v1/run", json!({"code": code, "sync_callbacks": ["charge"]}))
-            .serve(|_| json!({"result": "subprocess"}))
+            .serve(|_| json!({"result": "%d"}))
     };
     let (foreseen, calls) = run("charge()\nimport subprocess\nprint(42)");
     assert_eq!(
         (&foreseen["stdout"], &foreseen["rung"], calls.len()),
         (&json!("42\n"), &json!("forkserver"), 1)
     );
-    let (unforeseen, calls) = run("class A: pass\n__import__(charge()).run(['true'])");
+    let (unforeseen, calls) = run("print(charge() % 7)");
     assert_eq!(
         (&unforeseen["outcome"], &unforeseen["rung"], calls.len()),
-        (&json!("exception"), &json!("wasm"), 1)
+        (&json!("exception"), &json!("monty"), 1)
     );
 }
 

@@ -50,6 +50,8 @@ fn assert_confined(daemon: &Daemon, rung: &str) {
     let expected = "0 1 2 (256, 256) -1 -1 -1 -1 True True True True True True '' ['HOME', 'HOSTNAME', 'LANG', 'PATH', 'WARMFORK_SANDBOX_ID']\n";
     assert_fields!(children[0].eval(probe), {"stdout": expected});
     assert_fields!(children[0].exec(&["python3", "-c", probe]), {"stdout": expected});
+    // This link leads past the overlay, to the parent's own view of the image.
+    assert_fields!(children[0].eval("os.chmod('/proc/self/exe', 0o755)"), {"error": "OSError: [Errno 30] Read-only file system: '/proc/self/exe'"});
     // The standard three, the two lanes, and the listing's own.
     assert_eq!(
         children[1].python("sorted(os.listdir('/proc/self/fd'))"),

@@ -10,8 +10,10 @@ use crate::process::Run;
 use crate::{cargo, machine, say};
 
 const PYTHON_LINTERS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
-/// forkd-mcp sets no upper bound on `mcp`, and cannot be imported with version 2.
-const PYTHON_CLIENTS: [&str; 3] = ["forkd==0.5.3", "forkd-mcp==0.2.0", "mcp<2"];
+/// forkd-mcp sets no upper bound on `mcp`, and cannot be imported with version 2. The last
+/// three are for [`AGENT_UTILITIES`].
+const PYTHON_CLIENTS: [&str; 6] =
+    ["forkd==0.5.3", "forkd-mcp==0.2.0", "mcp<2", "packaging", "platformdirs", "requests"];
 /// The last release on PyPI that has `FirecrackerSandbox`.
 const AGENT_UTILITIES: [&str; 1] = ["agent-utilities==1.26.4"];
 const NODE_CLIENTS: [&str; 1] = ["@deeplethe/forkd@0.5.3"];
@@ -30,7 +32,7 @@ pub fn clients_dir() -> PathBuf {
 
 pub fn install_python_clients() -> Result<()> {
     install_once(&clients_dir().join("venv"), &PYTHON_CLIENTS, pip_install)?;
-    // Without its dependencies, which are large: the sandbox needs only some of the clients'.
+    // Without its dependencies, which are large.
     install_once(&clients_dir().join("agent-utilities"), &AGENT_UTILITIES, |folder, packages| {
         let options = [
             "install",

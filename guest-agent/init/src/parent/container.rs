@@ -39,7 +39,7 @@ pub fn start(runtime: File) -> Result<Infallible> {
     let config = json!({
         "ociVersion": "1.0.2",
         "hostname": "parent",
-        "root": {"path": IMAGE},
+        "root": {"path": IMAGE, "readonly": true},
         "process": {
             "args": [AGENT, SERVE_ARGUMENT],
             "cwd": "/",

@@ -53,6 +53,8 @@ pub fn serve() -> Result<Infallible> {
     let orders = Channel::from(orders().try_clone_to_owned()?);
     // SAFETY: only its copy is used from here on, which no program that we start inherits.
     unsafe { libc::close(ORDERS) };
+    // A runner's `/proc/self/exe` leads to this mount, whatever a runtime has made of it.
+    make_read_only(c"/")?;
     for folder in [AGENT_DIR, "/dev/pts", "/dev/shm"] {
         fs::create_dir_all(folder)?;
     }

@@ -44,11 +44,11 @@ impl Zygote {
         let bytes = filter.iter().flat_map(|it| {
             [&it.code.to_ne_bytes()[..], &[it.jt, it.jf], &it.k.to_ne_bytes()].concat()
         });
-        let hex: String = bytes.map(|byte| format!("{byte:02x}")).collect();
+        fs::write(format!("{AGENT_DIR}/filter.bpf"), bytes.collect::<Vec<_>>())?;
         let (orders, far_end) = Channel::pair()?;
         let environment = process::environment("parent");
         let mut command = Command::new(python);
-        command.args([script, hex]).stdin(far_end.as_fd().try_clone_to_owned()?).env_clear();
+        command.arg(script).stdin(far_end.as_fd().try_clone_to_owned()?).env_clear();
         command.envs(environment.iter().filter_map(|setting| setting.split_once('=')));
         let heed_children = || {
             super::set_child_signal(libc::SIG_DFL);

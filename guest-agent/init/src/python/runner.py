@@ -252,6 +252,11 @@ def describe(ticket: int, error: BaseException) -> bytes:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
+    # Code that awaits is run by asyncio, whose frames then come first.
+    first_own = frames
+    while first_own and first_own.tb_frame.f_globals is not user_module.__dict__:
+        first_own = first_own.tb_next
+    frames = first_own or frames
     try:
         message = str(error)
         report = "".join(traceback.format_exception(type(error), error, frames))

@@ -50,8 +50,8 @@ class Zygote:
         self.poller = select.poll()
         self.poller.register(0, select.POLLIN)
         self.own_namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
-        # By pidfd: each runner's pid, and where its agent waits to hear of its end.
-        self.runners: dict[int, tuple[int, int]] = {}
+        # By pidfd: each child's pid, and where its agent waits to hear of its end.
+        self.children: dict[int, tuple[int, int]] = {}
         self.random_state = random.getstate()
         self.setns, self.capset, self.prctl = libc.setns, libc.capset, libc.prctl
         self.prctl.argtypes = [ctypes.c_int, ctypes.c_ulong, ctypes.c_void_p]
@@ -64,7 +64,7 @@ class Zygote:
     def serve(self) -> None:
         while True:
             for descriptor, _ in self.poller.poll():
-                if descriptor in self.runners:
+                if descriptor in self.children:
                     self.reap(descriptor)
                 elif descriptor == 0:
                     self.obey()
@@ -106,10 +106,14 @@ class Zygote:
 
     def layer(self, orders: int) -> None:
         check(self.setns(self.own_namespace, CLONE_NEWPID))
-        if os.fork() == 0:
-            os.dup2(orders, 0)
-            for pidfd in list(self.runners):
-                self.forget(pidfd)
+        pid = os.fork()
+        if pid != 0:
+            self.watch(pid, os.open(os.devnull, os.O_WRONLY))
+            return
+        runner.RUNNER_PID = os.getpid()
+        os.dup2(orders, 0)
+        for pidfd in list(self.children):
+            self.forget(pidfd)
 
     def fork(self, descriptors: list[int]) -> None:
         agent, notices, *streams = descriptors
@@ -123,13 +127,17 @@ class Zygote:
                 traceback.print_exc()
             finally:
                 os._exit(1)
+        self.watch(pid, descriptors.pop(1))
+
+    def watch(self, pid: int, notices: int) -> None:
         try:
             pidfd = os.pidfd_open(pid)
         except OSError:
             os.kill(pid, 9)
             os.waitpid(pid, 0)
+            os.close(notices)
             raise
-        self.runners[pidfd] = pid, descriptors.pop(1)
+        self.children[pidfd] = pid, notices
         self.poller.register(pidfd, select.POLLIN)
 
     def confine(self, agent: int, notices: int, streams: list[int]) -> None:
@@ -147,7 +155,7 @@ class Zygote:
         os.closerange(FIRST_FREE_DESCRIPTOR, 1 << 20)
 
     def reap(self, pidfd: int) -> None:
-        pid, notices = self.runners[pidfd]
+        pid, notices = self.children[pidfd]
         _, status, usage = os.wait4(pid, 0)
         try:
             micros = int((usage.ru_utime + usage.ru_stime) * 1e6)
@@ -160,7 +168,7 @@ class Zygote:
     def forget(self, pidfd: int) -> None:
         self.poller.unregister(pidfd)
         os.close(pidfd)
-        os.close(self.runners.pop(pidfd)[1])
+        os.close(self.children.pop(pidfd)[1])
 
 
 def rehearse() -> None:
@@ -174,7 +182,8 @@ def rehearse() -> None:
 
 
 if __name__ == "__main__":
-    zygote = Zygote(bytes.fromhex(sys.argv[1]))
+    with open(os.path.join(os.path.dirname(__file__), "filter.bpf"), "rb") as compiled:
+        zygote = Zygote(compiled.read())
     runner.prepare()
     # A user's module may have this name.
     del sys.modules["runner"]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::response::Response;
 use serde_json::{Map, Value};
-use warmfork::{Call, Controller, Env, Error, ErrorCode, FanOut, Router};
+use warmfork::{Call, Callbacks, Controller, Env, Error, ErrorCode, FanOut, Router};
 
 use super::Shared;
 use super::calls::Line;
@@ -20,9 +20,10 @@ const RETRIEVAL_LIMIT: Duration = Duration::from_secs(60);
     responses((status = 200, content((RunReply = "application/json"), (CallEvent = "application/x-ndjson"))),
         (status = "default", body = ErrorBody)))]
 pub async fn run(daemon: Shared, request: Body<RunRequest>) -> Reply<Response> {
-    let Json(RunRequest { code, settings, unknown }) = large(request)?;
-    let ((line, events), streams) = (daemon.unanswered.open(), settings.named.has_any());
-    let (router, env) = prepare(&daemon.controller, settings, &unknown, &line).await?;
+    let Json(RunRequest { code, settings, named, unknown }) = large(request)?;
+    let ((line, events), streams) = (daemon.unanswered.open(), named.has_any());
+    let (router, env) =
+        prepare(&daemon.controller, settings, &unknown, line.callbacks(named)).await?;
     events.reply(streams, async move { Ok(RunReply::from(router.run(&code, &env).await?)) }).await
 }
 
@@ -35,11 +36,16 @@ pub async fn fan_out(daemon: Shared, request: Body<FanOutRequest>) -> Reply<Resp
     if request.candidates.is_some() == request.retriever.is_some() {
         return Err(Failure::invalid("give either `candidates` or `retriever`"));
     }
-    let streams = request.settings.named.has_any() || request.retriever.is_some();
+    let streams = request.named.has_any() || request.retriever.is_some();
     let is_pinned =
         is_chosen(&request.settings.rung).is_some() || request.settings.snapshot_tag.is_some();
-    let (mut router, env) =
-        prepare(&daemon.controller, request.settings, &request.unknown, &line).await?;
+    let (mut router, env) = prepare(
+        &daemon.controller,
+        request.settings,
+        &request.unknown,
+        line.callbacks(request.named),
+    )
+    .await?;
     match is_chosen(&request.preferred) {
         Some(_) if is_pinned => {
             return Err(Failure::invalid(
@@ -78,7 +84,7 @@ async fn prepare(
     controller: &Controller,
     settings: SnippetSettings,
     unknown: &Map<String, Value>,
-    line: &Line,
+    callbacks: Callbacks,
 ) -> Reply<(Router, Env)> {
     if let Some(field) = unknown.keys().next() {
         return Err(Failure::invalid(format!("`{field:.80}` is not a field of this request")));
@@ -98,7 +104,7 @@ async fn prepare(
         .into_iter()
         .fold(router, Router::min_isolation);
 
-    let mut env = Env::default().callbacks(line.callbacks(settings.named));
+    let mut env = Env::default().callbacks(callbacks);
     env.vars.extend(settings.vars);
     env.tool_sources =
         settings.tool_sources.into_iter().map(|tool| (tool.name, tool.source)).collect();

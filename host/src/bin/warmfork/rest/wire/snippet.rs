@@ -73,8 +73,6 @@ pub struct SnippetSettings {
     pub timeout_secs: Option<u64>,
     /// From 64 to 65,536.
     pub memory_mib: Option<u64>,
-    #[serde(flatten)]
-    pub named: NamedCallbacks,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -83,6 +81,8 @@ pub struct RunRequest {
     pub code: String,
     #[serde(flatten)]
     pub settings: SnippetSettings,
+    #[serde(flatten)]
+    pub named: NamedCallbacks,
     #[serde(flatten)]
     #[schema(ignore)]
     pub unknown: Map<String, Value>,
@@ -143,6 +143,8 @@ pub struct FanOutRequest {
     pub kv_page_keys: Option<Vec<String>>,
     #[serde(flatten)]
     pub settings: SnippetSettings,
+    #[serde(flatten)]
+    pub named: NamedCallbacks,
     #[serde(flatten)]
     #[schema(ignore)]
     pub unknown: Map<String, Value>,
