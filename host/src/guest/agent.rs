@@ -256,7 +256,9 @@ impl Session {
                 }),
                 _ => self.pending.remove(&response.id).map(|pending| pending.replies),
             };
-            let _ = replies.map(|replies| replies.send(response));
+            if let Some(replies) = replies {
+                let _ = replies.send(response);
+            }
         }
         Ok(())
     }

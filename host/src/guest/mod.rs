@@ -258,7 +258,7 @@ impl Guest {
                 Reply::Callback { number, request } => {
                     let serve =
                         async move |bridge: Arc<Bridge>| (id, number, bridge.serve(request).await);
-                    callbacks.extend(bridge.cloned().map(|bridge| serve(bridge)));
+                    callbacks.extend(bridge.cloned().map(serve));
                 }
                 Reply::Failed(reason) => return Err(CallError::Failed(reason)),
                 reply => return Ok(reply),

@@ -139,10 +139,10 @@ fn clone(namespaces: libc::c_int) -> io::Result<Option<(Pid, OwnedFd)>> {
     // kernel writes one integer to `pidfd`.
     match unsafe { libc::syscall(libc::SYS_clone, flags, none, &raw mut pidfd, none, none) } {
         -1 => Err(io::Error::last_os_error()),
-        // SAFETY: in the parent, the kernel has stored a new descriptor in `pidfd`.
-        pid => {
-            Ok(Pid::from_raw(pid as i32).map(|pid| (pid, unsafe { OwnedFd::from_raw_fd(pidfd) })))
-        }
+        pid => Ok(Pid::from_raw(pid as i32).map(|pid| {
+            // SAFETY: in the parent, the kernel has stored a new descriptor in `pidfd`.
+            (pid, unsafe { OwnedFd::from_raw_fd(pidfd) })
+        })),
     }
 }
 
