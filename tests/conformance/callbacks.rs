@@ -54,6 +54,7 @@ pub fn oversized_calls_name_their_limit(subject: &Subject) {
         ("tell(deep)", "RequestTooComplex (the limit is a depth of 16)"),
         ("tell([0] * 10_001)", "RequestTooComplex (the limit is 10,000 nodes)"),
         ("tell(*range(65))", "TooManyArguments (the limit is 64 of each kind)"),
+        ("tell(2 ** 70)", "IntegerTooLarge (the limit is 64 bits)"),
         ("tell('large')", "ResponseTooLarge (the limit is 8 MiB)"),
         ("tell('wide')", "ResponseTooComplex (the limit is 10,000 nodes)"),
         (

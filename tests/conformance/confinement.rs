@@ -112,6 +112,12 @@ pub fn a_runaway_ends_in_a_typed_result(subject: &Subject) {
                 outcomes.iter().any(|outcome| result["outcome"] == *outcome),
                 "{code}: {result}"
             );
+            let limit = if result["outcome"] == "timeout" {
+                format!("({seconds} s)")
+            } else {
+                "256 MiB".into()
+            };
+            assert!(result["error"].as_str().unwrap().contains(&limit), "{code}: {result}");
             assert!(
                 result["stdout"].as_str().unwrap().starts_with("begun\nexecution_error:"),
                 "{code}: {result}"

@@ -135,6 +135,12 @@ fn a_fan_out_runs_on_copies_when_it_shares_nothing_and_not_at_all_without_a_rung
     assert_fields!(degraded, {"degraded": true, "sandbox": null, "branches": [], "retrieval_calls": 1});
     assert!(degraded["error"].as_str().unwrap().contains("below the isolation floor"));
     fan_out(json!({"preferred": "local"})).refuses(400, "invalid_argument", "not a rung");
+    let many = json!({"snippets": ["print(len(candidates))"], "candidates": (0..6000).collect::<Vec<_>>()});
+    let result = daemon.post("/v1/fan-out", many).json(200);
+    assert_eq!(
+        (&result["kv_fallback"], &result["branches"][0]["stdout"]),
+        (&json!("too_many_pages"), &json!("6000\n"))
+    );
     fan_out(json!({"retriever": "r"})).refuses(400, "invalid_argument", "either");
-    assert_fields!(daemon.post("/graph/sandbox", json!({})).json(200), {"page_sharing": {"forked": 1, "no_derivable_pages": 1}});
+    assert_fields!(daemon.post("/graph/sandbox", json!({})).json(200), {"page_sharing": {"forked": 1, "no_derivable_pages": 1, "too_many_pages": 1}});
 }

@@ -22,15 +22,19 @@ fn status_warm_and_reap_follow_the_pool() {
 
     let warm = |rung: &str| operate(json!({"action": "warm", "rung": rung}));
     assert_fields!(warm("monty").json(200), {"action": "warm", "rung": "monty", "already_warm": false});
-    warm("wasm").json(200);
-    assert_fields!(warm("monty").json(200), {"already_warm": true});
-    assert_fields!(warm("forkserver").json(200)["pool"], {"by_kind": {"forkserver": 1, "monty": 1}});
+    for rung in ["forkserver", "container", "wasm"] {
+        warm(rung).json(200);
+    }
+    assert_fields!(warm("forkserver").json(200), {"already_warm": true});
+    // The parent of a sandbox is a third, and `container` was used longest ago.
+    drop(daemon.fork("default-forkserver"));
+    assert_fields!(warm("monty").json(200)["pool"], {"by_kind": {"forkserver": 2, "monty": 1, "wasm": 1}});
     assert_fields!(operate(json!({"action": "reap"})).json(200), {"reaped_parent_count": 0, "reaped_workspace_count": 0});
 
-    eventually("only the pool's parents are left", || parents(folder.path()).len() == 2);
+    eventually("only the pool's parents are left", || parents(folder.path()).len() == 3);
     parents(folder.path()).into_iter().for_each(|(_, pid)| signal(pid, Signal::KILL));
     eventually("the dead are reaped", || {
-        operate(json!({"action": "reap"})).json(200)["pool"]["warm_parents"] == 0
+        operate(json!({"action": "reap"})).json(200)["pool"]["by_kind"] == json!({"wasm": 1})
     });
     assert_fields!(daemon.post("/v1/run", json!({"code": "print(np.e > 2)"})).json(200), {"stdout": "True\n"});
     let rewards = operate(json!({})).json(200)["rewards"].clone();

@@ -166,6 +166,7 @@ fn bad_requests_name_their_limit() {
     let cases = [
         (json!({"code": "#".repeat((2 << 20) + 1)}), "2097152"),
         (json!({"code": "(".repeat(100_000)}), "200 levels"),
+        (json!({"code": "(".repeat(300) + &")".repeat(300), "rung": "monty"}), "200 levels"),
         (json!({"code": "", "vars": {"v": "x".repeat(16 << 20)}}), "16777216"),
         (json!({"code": "", "vars": {"v": vec![0; 10_000]}}), "10,000 nodes"),
         (json!({"code": "", "vars": {"v": nested(17)}}), "a depth of 16"),
@@ -185,6 +186,12 @@ fn bad_requests_name_their_limit() {
         413,
         "body_too_large",
         "20 MiB",
+    );
+    let wide = r#"{"code": "", "vars": {"n": 1180591620717411303424}}"#;
+    daemon.send("POST", "/v1/run", &["Content-Type: application/json"], wide).refuses(
+        400,
+        "invalid_argument",
+        "64 bits",
     );
     // Python's own limits end these, on whichever rung gets that far.
     for code in

@@ -37,7 +37,7 @@ fn assert_confined(daemon: &Daemon, rung: &str) {
     let on_host = fs::read_to_string(format!("/proc/{}/status", children[0].pid())).unwrap();
     assert!(!on_host.contains("Uid:\t0\t"), "{on_host}");
 
-    let probe = "import ctypes, os, resource, socket\n\
+    let probe = "import ctypes, mmap, os, resource, socket\n\
         status = dict(line.split(':\\t') for line in open('/proc/self/status').read().splitlines() if ':\\t' in line)\n\
         def fails(call):\n    try: call()\n    except OSError: return True\n\
         libc = ctypes.CDLL(None)\n\
@@ -46,8 +46,10 @@ fn assert_confined(daemon: &Daemon, rung: &str) {
             fails(lambda: socket.socket(socket.AF_VSOCK)), fails(lambda: os.memfd_create('m')),\n\
             fails(lambda: open('/proc/1/mem', 'rb')), fails(lambda: os.readlink('/proc/1/fd/0')),\n\
             fails(lambda: resource.prlimit(1, resource.RLIMIT_NOFILE, (0, 0))), fails(lambda: open('/dev/new', 'w')),\n\
+            fails(lambda: mmap.mmap(-1, 4096)), fails(lambda: mmap.mmap(os.open('/dev/zero', os.O_RDWR), 4096)),\n\
+            fails(lambda: os.utime('/dev/null')), open('/dev/zero', 'rb').read(1), open('/dev/null', 'w').write('x'),\n\
             repr(open('/proc/cmdline').read()), sorted(set(os.environ) - {'LC_CTYPE'}))";
-    let expected = "0 1 2 (256, 256) -1 -1 -1 -1 True True True True True True '' ['HOME', 'HOSTNAME', 'LANG', 'PATH', 'WARMFORK_SANDBOX_ID']\n";
+    let expected = "0 1 2 (256, 256) -1 -1 -1 -1 True True True True True True True True True b'\\x00' 1 '' ['HOME', 'HOSTNAME', 'LANG', 'PATH', 'WARMFORK_SANDBOX_ID']\n";
     assert_fields!(children[0].eval(probe), {"stdout": expected});
     assert_fields!(children[0].exec(&["python3", "-c", probe]), {"stdout": expected});
     // This link leads past the overlay, to the parent's own view of the image.

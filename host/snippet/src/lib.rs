@@ -1,9 +1,12 @@
 //! What the rungs that have no guest agent, `wasm` and `monty`, are given and give back.
 
+mod integers;
+
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use integers::has_wide_integer;
 pub use warmfork_protocol::{Ending, Exception, Stream};
 
 /// What tracebacks call a snippet.

@@ -116,6 +116,9 @@ impl Bridge {
                 _ => CallbackError::new("MalformedRequest"),
             })?;
         check_shape(args.iter().chain(kwargs.values())).map_err(too_complex)?;
+        if warmfork_snippet::has_wide_integer(request) {
+            return Err(CallbackError::over("IntegerTooLarge", "64 bits"));
+        }
         if !bool::from(token.as_bytes().ct_eq(self.token.as_bytes())) {
             return Err(CallbackError::new("Unauthorized"));
         }

@@ -161,9 +161,15 @@ impl Controller {
             return Ok(FanOutResult { degraded: true, error: Some(error.to_string()), ..result });
         }
 
+        let env = env.var(candidate_var, candidates.clone()).var("branch_index", 0);
+        let fits = |env: &Env| env.check("").and_then(|()| env.encoded_vars());
+        fits(&env)?;
         let is_wanted = kv_page_keys.as_ref().is_none_or(|keys| !keys.is_empty());
-        let attempt =
-            is_wanted.then(|| Sharing::begin(self.kv(), kv_page_keys, &candidates, snippets.len()));
+        let attempt = is_wanted.then(|| {
+            let sharing = Sharing::begin(self.kv(), kv_page_keys, &candidates, snippets.len())?;
+            // Their keys are variables too.
+            fits(&sharing.equip(0, env.clone())).map(|_| sharing).map_err(|_| "too_many_pages")
+        });
         result.kv_fallback = attempt.as_ref().and_then(|attempt| attempt.as_ref().err().copied());
         if is_wanted {
             *lock(&self.0.sharing_attempts)
@@ -175,13 +181,11 @@ impl Controller {
             (result.kv_snapshot_id, result.kv_branch_ids) = (Some(*snapshot), branches.clone());
             result.kv_fork_stats = Some(self.kv().fork_stats(Some(*snapshot)));
         }
-        let env = env.var(candidate_var, candidates);
         let env_of = |index: usize| {
             sharing
                 .iter()
                 .fold(env.clone().var("branch_index", index), |env, it| it.equip(index, env))
         };
-        env_of(0).check("").and_then(|()| env_of(0).encoded_vars())?;
 
         let run = async |index: usize| {
             let outcome = router.run(&snippets[index], &env_of(index)).await;

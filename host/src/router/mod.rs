@@ -124,6 +124,8 @@ impl Router {
                 }
             }
         }
+        // A pinned rung has had no analysis, which may know what is wrong with the code itself.
+        analyse(code, &env).await?;
         Err(self.none_could(&lacks))
     }
 

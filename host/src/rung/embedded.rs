@@ -5,6 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use warmfork_snippet::{Failure, Ran, Snippet};
 
+use super::result::Bounds;
 use super::{
     Capabilities, Env, ForkableSandbox, ParentHandle, ParentRegistry, ParentState, RunError, Rung,
     SnippetResult, WarmSpec,
@@ -27,6 +28,12 @@ pub(crate) enum Interpreter {
 impl ParentState for Interpreter {
     fn is_alive(&self) -> bool {
         !matches!(self, Self::Monty { parent, .. } if !parent.is_alive())
+    }
+
+    /// Each is one small parent, which a snippet passes through on its way up. In a pool of two
+    /// they would evict the parent that it is on its way to.
+    fn takes_a_place(&self) -> bool {
+        false
     }
 
     fn close(&self) {
@@ -98,17 +105,19 @@ impl ForkableSandbox for EmbeddedRung {
         let ((source, tool_lines), callbacks) = (env.source(code), env.callbacks.clone());
         let bridge = Bridge::new(callbacks, core.config.callback_limit());
         let serving = bridge.clone();
+        let memory_mib = env.memory_mib.unwrap_or(if self.rung == Rung::Wasm { 1024 } else { 512 });
+        let bounds = Bounds {
+            tool_lines,
+            timeout: Some(env.timeout_on(self.rung)),
+            memory_mib: Some(memory_mib),
+        };
         let snippet = Snippet {
             source,
             wants_value: env.wants_value,
             context: bridge.context(&env.encoded_vars()?),
             timeout: env.timeout_on(self.rung),
             output_bytes: env.output_bytes,
-            memory_bytes: env.memory_mib.unwrap_or(if self.rung == Rung::Wasm {
-                1024
-            } else {
-                512
-            }) << 20,
+            memory_bytes: memory_mib << 20,
             bridge: Arc::new(move |request| Box::pin(serving.clone().serve(request))),
         };
         let ran = match interpreter {
@@ -129,7 +138,7 @@ impl ForkableSandbox for EmbeddedRung {
             listener.0(Stream::Stdout, &execution.stdout);
             listener.0(Stream::Stderr, &execution.stderr);
         }
-        Ok(SnippetResult::new(bridge.complete(execution), tool_lines))
+        Ok(SnippetResult::new(bridge.complete(execution), &bounds))
     }
 }
 

@@ -48,6 +48,11 @@ pub trait ParentState: Any + Send + Sync {
         true
     }
 
+    /// Whether it counts toward the registry's capacity, which is sized for whole interpreters.
+    fn takes_a_place(&self) -> bool {
+        true
+    }
+
     /// Ends it now, with any children, though handles to it remain. It may be called again.
     fn close(&self) {}
 }
@@ -90,6 +95,10 @@ impl ParentHandle {
     /// See [`ParentState::close`].
     pub fn close(&self) {
         self.state.close();
+    }
+
+    pub(super) fn takes_a_place(&self) -> bool {
+        self.state.takes_a_place()
     }
 
     /// Itself, and then its ancestors.

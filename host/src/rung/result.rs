@@ -1,6 +1,7 @@
 //! What a snippet did, or why it has no result.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde_json::Value;
 
@@ -46,25 +47,47 @@ pub enum RunError {
     Fatal(#[from] Error),
 }
 
+/// What an error's text needs to know of its run.
+#[derive(Default)]
+pub(super) struct Bounds {
+    /// How many lines were put in front of the snippet.
+    pub tool_lines: u32,
+    pub timeout: Option<Duration>,
+    pub memory_mib: Option<u64>,
+}
+
+impl Bounds {
+    fn describe(&self, outcome: &Outcome) -> String {
+        let mut summary: String =
+            outcome.to_string().chars().take(MAX_MESSAGE_CHARACTERS).collect();
+        let memory = self.memory_mib.map(|mib| format!(" (the limit is {mib} MiB)"));
+        let detail = match outcome {
+            Outcome::TimedOut => self.timeout.map(|limit| format!(" ({} s)", limit.as_secs_f64())),
+            Outcome::OutOfMemory => memory,
+            Outcome::Raised(Exception { class, line, .. }) => {
+                // A syntax error's own text counts the tools' lines too.
+                summary.truncate(summary.rfind(" (<string>, line ").unwrap_or(summary.len()));
+                if class == "MemoryError" {
+                    summary = summary.trim_end().to_owned() + &memory.unwrap_or_default();
+                }
+                let own = line.and_then(|line| line.checked_sub(self.tool_lines));
+                own.filter(|line| *line > 0).map(|line| format!(" (line {line})"))
+            }
+            _ => None,
+        };
+        format!("execution_error:{summary}{}", detail.unwrap_or_default())
+    }
+}
+
 impl From<Execution> for SnippetResult {
     fn from(execution: Execution) -> Self {
-        Self::new(execution, 0)
+        Self::new(execution, &Bounds::default())
     }
 }
 
 impl SnippetResult {
-    /// `tool_lines` lines were put in front of the snippet.
-    pub(super) fn new(execution: Execution, tool_lines: u32) -> Self {
-        let error = (!execution.outcome.is_success()).then(|| {
-            let summary: String =
-                execution.outcome.to_string().chars().take(MAX_MESSAGE_CHARACTERS).collect();
-            match &execution.outcome {
-                Outcome::Raised(Exception { line: Some(line), .. }) if *line > tool_lines => {
-                    format!("execution_error:{summary} (line {})", line - tool_lines)
-                }
-                _ => format!("execution_error:{summary}"),
-            }
-        });
+    pub(super) fn new(execution: Execution, bounds: &Bounds) -> Self {
+        let error = (!execution.outcome.is_success()).then(|| bounds.describe(&execution.outcome));
         let mut stdout = printed(&execution);
         if let Some(error) = &error {
             stdout.extend((!stdout.is_empty() && !stdout.ends_with('\n')).then_some('\n'));

@@ -8,6 +8,7 @@ use warmfork_protocol::{Program, Request};
 use warmfork_snapshots::{Snapshot, Summary};
 use warmfork_snippet::FILE_NAME;
 
+use super::result::Bounds;
 use super::spares::Spares;
 use super::{
     Capabilities, Env, ForkableSandbox, ParentHandle, ParentRegistry, ParentState, RunError, Rung,
@@ -140,8 +141,10 @@ impl ForkableSandbox for SnapshotRung {
             guest.run(request, timeout, env.listener.clone(), Some(bridge)).await
         };
         let is_ours = parent.spec().backend == self.name();
-        let execution = match (parent.state::<Spares>(), parent.state::<Stored>()) {
-            (Some(spares), _) if is_ours => run(&spares.take(core, memory_bytes).await?).await,
+        let (execution, size_bytes) = match (parent.state::<Spares>(), parent.state::<Stored>()) {
+            (Some(spares), _) if is_ours => {
+                (run(&spares.take(core, memory_bytes).await?).await, spares.memory_bytes)
+            }
             (_, Some(stored)) if is_ours => {
                 let snapshot = match stored {
                     Stored::Tagged(tag) => self.load(tag).await?,
@@ -158,11 +161,15 @@ impl ForkableSandbox for SnapshotRung {
                 drop(turn);
                 let execution = run(&live.guest).await;
                 live.guest.end().await;
-                execution
+                (execution, u64::from(snapshot.summary.machine.memory_mib) << 20)
             }
             _ => return Err(Error::invalid("that parent is another rung's").into()),
         };
-        Ok(SnippetResult::new(execution.map_err(lost)?, tool_lines))
+        let memory_mib = env.memory_mib.or(Some(size_bytes >> 20));
+        Ok(SnippetResult::new(
+            execution.map_err(lost)?,
+            &Bounds { tool_lines, timeout: Some(timeout), memory_mib },
+        ))
     }
 }
 

@@ -16,7 +16,7 @@ const SPARES: usize = 2;
 
 pub(super) struct Spares {
     pub parent: Arc<Parent>,
-    memory_bytes: u64,
+    pub memory_bytes: u64,
     ready: Mutex<VecDeque<JoinHandle<Result<Guest, Error>>>>,
 }
 

@@ -93,15 +93,19 @@ fn build_root(memory_bytes: u64) -> Result<()> {
     mount_at("/tmp/root", "overlay", inert, layers)?;
     std::env::set_current_dir("/tmp/root")?;
 
+    // Both read as zeros, but a shared mapping of the real one would be memory that nobody counts.
     mount_bind_recursive("/dev", "dev")
-        .and_then(|()| mount_bind("/tmp/shm", "dev/shm"))
-        .and_then(|()| mount_bind("/tmp/agent", &AGENT_DIR[1..]))
+        .and_then(|()| mount_bind("/dev/full", "dev/zero"))
         .context("mounting /dev")?;
-    make_read_only(c"dev")?;
+    // The devices can still be written to, but their times, which are the host's, not changed.
+    make_read_only(c"dev", libc::AT_RECURSIVE)?;
+    mount_bind("/tmp/shm", "dev/shm")
+        .and_then(|()| mount_bind("/tmp/agent", &AGENT_DIR[1..]))
+        .context("mounting in /dev")?;
     mount_at("dev/pts", "devpts", MountFlags::NOSUID, c"mode=620,ptmxmode=666,max=32")?;
     mount_at("proc", "proc", inert | MountFlags::NOEXEC, c"")?;
     for file in MASKED {
-        match mount_bind("/dev/null", file) {
+        match mount_bind("dev/null", file) {
             Ok(()) | Err(rustix::io::Errno::NOENT) => {}
             Err(error) => return Err(error).context(format!("masking /{file}")),
         }

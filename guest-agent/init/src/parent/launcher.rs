@@ -109,7 +109,7 @@ fn stage_image(has_tree: bool) -> Result<()> {
     }
     mount_bind(if has_tree { "." } else { &image }, &image).context("mounting the image")?;
     env::set_current_dir(STAGE)?;
-    make_read_only(&std::ffi::CString::new(IMAGE)?)
+    make_read_only(&std::ffi::CString::new(IMAGE)?, 0)
 }
 
 fn enter_image() -> Result<Infallible> {

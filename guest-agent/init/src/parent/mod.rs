@@ -54,7 +54,7 @@ pub fn serve() -> Result<Infallible> {
     // SAFETY: only its copy is used from here on, which no program that we start inherits.
     unsafe { libc::close(ORDERS) };
     // A runner's `/proc/self/exe` leads to this mount, whatever a runtime has made of it.
-    make_read_only(c"/")?;
+    make_read_only(c"/", 0)?;
     for folder in [AGENT_DIR, "/dev/pts", "/dev/shm"] {
         fs::create_dir_all(folder)?;
     }
@@ -167,13 +167,14 @@ fn enter_root() -> Result<()> {
 }
 
 /// Unlike a remount, this need not repeat the flags that a user namespace locks.
-fn make_read_only(target: &std::ffi::CStr) -> Result<()> {
+fn make_read_only(target: &std::ffi::CStr, flags: libc::c_int) -> Result<()> {
     let attr_set = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID;
     let change = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd: 0 };
     let (path, size) = (target.as_ptr(), size_of_val(&change));
     // SAFETY: the path and the change outlive the call, which only reads them.
-    match unsafe { libc::syscall(libc::SYS_mount_setattr, libc::AT_FDCWD, path, 0, &change, size) }
-    {
+    match unsafe {
+        libc::syscall(libc::SYS_mount_setattr, libc::AT_FDCWD, path, flags, &change, size)
+    } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()).context(format!("making {target:?} read-only")),
     }

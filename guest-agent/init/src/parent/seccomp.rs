@@ -91,6 +91,10 @@ impl Filters {
         // Every other namespace takes a capability, which only a new user namespace would give.
         let new_user = condition(0, SeccompCmpOp::MaskedEq(CLONE_NEWUSER as u64), CLONE_NEWUSER)?;
         denied.insert(SYS_clone, vec![SeccompRule::new(vec![new_user])?]);
+        // Its pages stay when no process shows them, and so would escape the limit.
+        let shared = MAP_SHARED | MAP_ANONYMOUS;
+        let is_unnamed = condition(3, SeccompCmpOp::MaskedEq(shared as u64), shared)?;
+        denied.insert(SYS_mmap, vec![SeccompRule::new(vec![is_unnamed])?]);
         // Code that starved its agent would seem to be lost by our doing.
         denied.insert(SYS_prlimit64, vec![SeccompRule::new(vec![is(0, 1)?])?]);
 

@@ -60,7 +60,7 @@ pub struct Lease {
 pub struct PoolStats {
     /// Its entries.
     pub warm_parents: usize,
-    /// The most that it keeps, unless more are leased.
+    /// The most that it keeps, unless more are leased, beside the parents of `monty` and `wasm`.
     pub max_parents: usize,
     /// The entries of each rung, or kind of artifact.
     pub by_kind: BTreeMap<String, usize>,
@@ -254,8 +254,9 @@ impl ParentRegistry {
 
     fn trim(&self) {
         self.evict(|entries| {
-            (entries.len() > self.0.capacity).then_some(())?;
-            let spare = entries.iter().filter(|(key, entry)| !is_needed(entries, key, entry));
+            let placed = || entries.iter().filter(|(_, entry)| entry.parent.takes_a_place());
+            (placed().count() > self.0.capacity).then_some(())?;
+            let spare = placed().filter(|(key, entry)| !is_needed(entries, key, entry));
             let (key, _) = spare.min_by_key(|(_, entry)| entry.last_used)?;
             Some((key.clone(), Reason::Capacity))
         });

@@ -24,6 +24,9 @@ pub struct Walk<'a> {
     function: Option<bool>,
     drained: HashSet<TextRange>,
     list_names: HashSet<&'a str>,
+    /// Together they may be `%` formatting.
+    modulo: Option<&'a Expr>,
+    has_percent_in_text: bool,
     uses: Uses<'a>,
 }
 
@@ -34,6 +37,9 @@ impl<'a> Walk<'a> {
 
     pub fn over(mut self, body: &'a [Stmt]) -> Result<Findings<'a>, Gap> {
         self.visit_body(body);
+        if let Some(modulo) = self.modulo.filter(|_| self.has_percent_in_text) {
+            self.lacks("`%` formatting", modulo);
+        }
         if let Some(gap) = self.gap.take() {
             return Err(gap);
         }
@@ -172,10 +178,20 @@ impl<'a> Walk<'a> {
             }
             Expr::Attribute(attribute) => self.uses.attributes.push(attribute),
             Expr::Call(call) => self.note_call(call),
+            Expr::Subscript(item) if item.ctx.is_store() && item.slice.is_slice_expr() => {
+                self.lacks("assignment to a slice", expr);
+            }
             Expr::Subscript(item) if item.ctx.is_store() => self.uses.changed.push(&item.value),
             Expr::BinOp(operation) => {
                 self.note_arithmetic(operation.op, &operation.left);
                 self.note_arithmetic(operation.op, &operation.right);
+                let has_number = operation.left.is_number_literal_expr()
+                    || operation.right.is_number_literal_expr();
+                match operation.op {
+                    Operator::BitOr if !has_number => self.lacks("`|` of dicts", expr),
+                    Operator::Mod => self.modulo = Some(expr),
+                    _ => {}
+                }
                 if operation.op == Operator::Pow && is_fraction(&operation.right) {
                     self.found.roots.push(expr.range());
                 }
@@ -192,6 +208,9 @@ impl<'a> Walk<'a> {
             // The parser puts this character in place of a lone surrogate.
             Expr::StringLiteral(text) if text.value.to_str().contains('\u{fffd}') => {
                 self.lacks("lone surrogates", expr);
+            }
+            Expr::StringLiteral(text) => {
+                self.has_percent_in_text |= text.value.to_str().contains('%')
             }
             _ => {}
         }

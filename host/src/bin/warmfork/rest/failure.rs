@@ -1,8 +1,10 @@
 //! Every error is `{"error": text, "code": stable_name}`, those of the framework included.
 
 use axum::Json;
+use axum::extract::Request;
 use axum::extract::rejection::{JsonRejection, PathRejection, QueryRejection};
 use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use warmfork::ErrorCode;
 
@@ -12,6 +14,7 @@ pub struct Failure(pub StatusCode, pub Box<ErrorBody>);
 
 /// For the routes that take variables or pages.
 pub const LARGE_BODY_BYTES: usize = 20 << 20;
+const OVER_LARGE: &str = "the body is over 20 MiB";
 
 pub type Reply<T> = Result<T, Failure>;
 /// Extractors whose refusals a handler passes on with `?`.
@@ -45,10 +48,21 @@ pub fn too_large(text: &str) -> Failure {
     Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", text)
 }
 
+/// Refuses a body with an integer that would reach the code as a float.
+pub async fn keep_integers_exact(request: Request, next: Next) -> Reply<Response> {
+    let (head, body) = request.into_parts();
+    let bytes =
+        axum::body::to_bytes(body, LARGE_BODY_BYTES).await.map_err(|_| too_large(OVER_LARGE))?;
+    if warmfork_snippet::has_wide_integer(&bytes) {
+        return Err(Failure::invalid("an integer is over the limit of 64 bits: send it as text"));
+    }
+    Ok(next.run(Request::from_parts(head, bytes.into())).await)
+}
+
 /// The body of a route whose limit is [`LARGE_BODY_BYTES`].
 pub fn large<T>(body: Body<T>) -> Reply<Json<T>> {
     body.map_err(|rejection| match rejection.status() {
-        StatusCode::PAYLOAD_TOO_LARGE => too_large("the body is over 20 MiB"),
+        StatusCode::PAYLOAD_TOO_LARGE => too_large(OVER_LARGE),
         _ if rejection.body_text().contains("recursion limit") => {
             Failure::invalid("the body is nested too deeply: values are limited to a depth of 16")
         }

@@ -20,7 +20,7 @@ pub use audit::AuditLog;
 pub use auth::Token;
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{delete, get, post};
 use tokio::sync::Semaphore;
 use warmfork::Controller;
@@ -50,6 +50,8 @@ pub fn router(
         .route("/v1/run", post(snippets::run))
         .route("/v1/fan-out", post(snippets::fan_out))
         .route("/v1/calls/{id}", post(calls::answer))
+        // Each of these two layers covers only the routes above it.
+        .route_layer(from_fn(failure::keep_integers_exact))
         .route("/kv/{key}", get(kv::get).put(kv::put))
         .route("/kv/{key}/exists", get(kv::exists))
         .route("/kv/stats", get(kv::stats).put(kv::put_by_route))
@@ -59,7 +61,6 @@ pub fn router(
         .route("/kv/snapshot/{id}/fork", post(kv::fork))
         .route("/kv/branch/{id}", delete(kv::release_branch))
         .route("/kv/branch/{id}/{key}", get(kv::branch_get).put(kv::branch_put))
-        // This covers only the routes above.
         .layer(DefaultBodyLimit::max(failure::LARGE_BODY_BYTES))
         .route("/graph/sandbox", post(operator::operate))
         .route("/healthz", get(meta::health))
