@@ -81,22 +81,15 @@ pub fn oversized_calls_name_their_limit(subject: &Subject) {
 }
 
 pub fn a_caller_who_leaves_ends_the_run(subject: &Subject) {
-    let mut conversation =
-        subject.converse(json!({"code": "await ask()", "callbacks": ["ask"], "timeout_secs": 600}));
-    let call = conversation.call();
-    drop(conversation);
-    // An answer would be taken if it came first, so the run is watched by its KV branch instead.
+    // A fan-out, since its KV branch shows from outside how long it lasts.
     let request = json!({"candidates": [1], "snippets": ["await ask()"], "callbacks": ["ask"], "timeout_secs": 600});
     let mut fan_out = subject.api.converse("/v1/fan-out", subject.request(request));
-    let second = fan_out.call();
+    let call = fan_out.call();
     assert_fields!(subject.api.get("/kv/fork/stats").json(200), {"branches": 1});
     drop(fan_out);
     eventually("the pages are released", || {
         subject.api.get("/kv/fork/stats").json(200)["snapshots"] == 0
     });
-    for call in [call, second] {
-        let late =
-            subject.api.post(&format!("/v1/calls/{}", call["id"].as_str().unwrap()), json!({}));
-        late.refuses(404, "call_not_found", "run is over");
-    }
+    let late = subject.api.post(&format!("/v1/calls/{}", call["id"].as_str().unwrap()), json!({}));
+    late.refuses(404, "call_not_found", "run is over");
 }

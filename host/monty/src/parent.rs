@@ -12,7 +12,7 @@ use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, Shutdown,
     SocketFlags, SocketType, recvmsg, send, shutdown, socketpair,
 };
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Mutex;
@@ -68,7 +68,10 @@ impl Parent {
 
     pub fn is_alive(&self) -> bool {
         let mut watched = [PollFd::new(&self.control, PollFlags::RDHUP)];
+        // A child that has just been forked holds the socket open for a moment after its death.
+        let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         poll(&mut watched, Some(&Timespec::default())).unwrap_or(0) == 0
+            && !matches!(waitid(WaitId::Pid(self.pid), peek), Ok(Some(_)))
     }
 
     /// Ends it and its running children now; safe to repeat.

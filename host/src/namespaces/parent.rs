@@ -7,6 +7,7 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use rustix::event::PollFlags;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
@@ -16,6 +17,7 @@ use warmfork_protocol::parent::{LAUNCH_ARGUMENT, Order, Setup};
 use warmfork_vmm::jail::{AsyncChannel, Caller, sealed_program};
 
 use super::Child;
+use super::child::is_signalled;
 use crate::guest::{AGENT, CallError, Enclosure, Guest, Identity, Waking};
 use crate::{Config, Error, ErrorCode, Rung, blocking, lock};
 
@@ -131,7 +133,9 @@ impl Parent {
     }
 
     pub fn is_alive(&self) -> bool {
-        !super::child::is_signalled(self.lifeline.as_fd(), rustix::event::PollFlags::empty())
+        // The channel outlasts a killed launcher for a moment, and a layer's can end before it.
+        !is_signalled(self.processes.launcher.as_fd(), PollFlags::IN)
+            && !is_signalled(self.lifeline.as_fd(), PollFlags::empty())
     }
 
     /// Ends it and its children now. A layer's end only with their base, or when they let it go.

@@ -188,7 +188,12 @@ impl<'a> Walk<'a> {
                 let has_number = operation.left.is_number_literal_expr()
                     || operation.right.is_number_literal_expr();
                 match operation.op {
-                    Operator::BitOr if !has_number => self.lacks("`|` of dicts", expr),
+                    Operator::BitOr
+                        if !has_number
+                            && !iterators::is_set(&operation.left, &self.uses.set_names) =>
+                    {
+                        self.lacks("`|` of dicts", expr)
+                    }
                     Operator::Mod => self.modulo = Some(expr),
                     _ => {}
                 }

@@ -20,7 +20,8 @@ use super::Shared;
 use super::failure::{Body, Failure, Name, Reply, large};
 use super::wire::{Answer, CallEvent, ErrorBody, NamedCallbacks};
 
-type Waiter = oneshot::Sender<Result<Value, CallbackError>>;
+/// With the way to its caller, which closes at once if that hangs up.
+type Waiter = (oneshot::Sender<Result<Value, CallbackError>>, mpsc::Sender<CallEvent>);
 
 /// The calls that await their answers, by ids that nobody can guess.
 #[derive(Clone, Default)]
@@ -67,7 +68,7 @@ impl Line {
         let (disconnected, mut random) = (|| CallbackError::new("Disconnected"), [0; 16]);
         getrandom(&mut random, GetRandomFlags::empty()).map_err(|_| disconnected())?;
         let (id, (waiter, answer)) = (hex::encode(random), oneshot::channel());
-        self.unanswered.lock().insert(id.clone(), waiter);
+        self.unanswered.lock().insert(id.clone(), (waiter, self.events.clone()));
         let _asked = Asked(self.unanswered.clone(), id.clone());
         self.events.send(CallEvent { id, name, args, kwargs }).await.map_err(|_| disconnected())?;
         answer.await.map_err(|_| disconnected())?
@@ -125,7 +126,8 @@ pub async fn answer(daemon: Shared, id: Name, answer: Body<Answer>) -> Reply<Sta
     if error.is_some() && !result.is_null() {
         return Err(Failure::invalid("give `result` or `error`, not both"));
     }
-    let waiter = daemon.unanswered.lock().remove(&id).ok_or_else(|| {
+    let asked = daemon.unanswered.lock().remove(&id).filter(|(_, caller)| !caller.is_closed());
+    let (waiter, _) = asked.ok_or_else(|| {
         let text = "no such call awaits an answer: it has had one, or its time or its run is over";
         Failure::new(StatusCode::NOT_FOUND, "call_not_found", text)
     })?;
