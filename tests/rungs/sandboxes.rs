@@ -63,6 +63,17 @@ fn a_snapshot_is_built_forked_used_and_deleted() {
 }
 
 #[test]
+fn a_large_fork_fits_under_a_services_usual_limit_on_descriptors() {
+    let mut limited = std::process::Command::new("sh");
+    let serve = "ulimit -Sn 256 && exec \"$0\" serve --bind 127.0.0.1:0 --min-isolation process";
+    limited.args(["-c", serve, &warmfork_tests::variable("WARMFORK_BIN")]);
+    let daemon = Daemon::start(limited.env("WARMFORK_DATA_DIR", crate::shared_data_dir()));
+    let children =
+        daemon.fork_many(&default_tag(&daemon, "forkserver"), warmfork_tests::size(200, 1000));
+    assert_eq!(children.last().unwrap().python("6 * 7"), "42");
+}
+
+#[test]
 fn what_needs_a_microvm_says_so() {
     let daemon = daemon();
     for rung in LINUX_RUNGS {

@@ -15,6 +15,7 @@ use tokio::sync::{RwLock, Semaphore};
 use warmfork_protocol::parent::{Setup, UNPRIVILEGED_ID};
 use warmfork_rootfs::Cache;
 use warmfork_snapshots::Snapshot;
+use warmfork_vmm::jail::raise_descriptor_limit;
 
 use crate::controller::Core;
 use crate::guest::{Guest, Identity};
@@ -109,6 +110,7 @@ impl Core {
         purpose: Purpose,
         preload: Vec<String>,
     ) -> Result<Arc<Parent>, Error> {
+        raise_descriptor_limit();
         let is_probe = tree.is_none();
         let max_age = (purpose == Purpose::Snippets).then_some(MAX_AGE);
         let setup = Setup {

@@ -38,6 +38,8 @@ pub fn launch() -> Result<Infallible> {
         libc::dup2(0, ORDERS);
     }
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+    // It would bear the number of the descriptor that it was run from.
+    rustix::thread::set_name(c"warmfork-agent")?;
     // Out of the terminal's reach, both ways.
     rustix::process::setsid()?;
     let orders = Channel::from(orders().try_clone_to_owned()?);

@@ -187,7 +187,7 @@ impl Jailer {
 }
 
 /// Each VM takes about ten descriptors, and services often start with 1,024.
-fn raise_descriptor_limit() {
+pub fn raise_descriptor_limit() {
     let allowed = getrlimit(Resource::Nofile).maximum;
     let set = |count| setrlimit(Resource::Nofile, Rlimit { current: count, maximum: count });
     let _ = set(allowed.max(Some(1 << 18))).or_else(|_| set(allowed));

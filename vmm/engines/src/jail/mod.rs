@@ -10,7 +10,7 @@ mod transcript;
 
 pub use channel::{AsyncChannel, Caller};
 pub(crate) use jailer::Launch;
-pub use jailer::{Confinement, JailSpec, Jailer, Weakness};
+pub use jailer::{Confinement, JailSpec, Jailer, Weakness, raise_descriptor_limit};
 pub use launcher::sealed_program;
 pub use process::Jail;
 pub use stop::{Cause, Stop};
