@@ -28,7 +28,6 @@ PR_SET_SECCOMP, SECCOMP_MODE_FILTER = 22, 2
 CAPABILITY_VERSION = 0x2008_0522
 # A wait status, and the CPU time used in microseconds.
 EXIT_NOTICE = struct.Struct("<iQ")
-FIRST_FREE_DESCRIPTOR = runner.SIDE_LANE + 1
 # CPython rewrites its bytecode over a function's first calls.
 REHEARSALS = 10
 
@@ -148,11 +147,14 @@ class Zygote:
         # `fork` has reseeded it, which is the renewal's to decide.
         random.setstate(self.random_state)
         self.orders.detach()
-        os.write(notices, b"\0")
-        spares = [fcntl.fcntl(it, fcntl.F_DUPFD, FIRST_FREE_DESCRIPTOR) for it in streams]
+        kept = [*streams, notices]
+        spares = [fcntl.fcntl(it, fcntl.F_DUPFD, len(kept)) for it in kept]
         for target, spare in enumerate(spares):
             os.dup2(spare, target)
-        os.closerange(FIRST_FREE_DESCRIPTOR, 1 << 20)
+        os.closerange(len(kept), 1 << 20)
+        # Last, since the agent then lowers the limit on descriptors.
+        os.write(len(streams), b"\0")
+        os.close(len(streams))
 
     def reap(self, pidfd: int) -> None:
         pid, notices = self.children[pidfd]
