@@ -109,13 +109,13 @@ pub fn missing_kvm_or_firecracker_is_named_first(world: &World) {
     failed.fails(1, &["Firecracker is not installed", "warmfork setup firecracker"]);
 
     let hide =
-        "mount --bind /dev/null $(command -v mmdebstrap) && exec \"$WARMFORK_BIN\" build --tag t";
+        "mount --bind /dev/null $(command -v apt-cache) && exec \"$WARMFORK_BIN\" build --tag t";
     let mut build = Command::new("unshare");
     build.args(["--mount", "sh", "-c", hide]).env("WARMFORK_ENGINE", world.engine);
     for name in ["WARMFORK_DATA_DIR", "WARMFORK_CACHE_DIR"] {
         build.env(name, folder.path().join(name));
     }
     let failed = build.env("WARMFORK_DEBIAN_MIRROR", "http://127.0.0.1:9/debian").finish();
-    failed.fails(1, &["mmdebstrap is missing", "install"]);
+    failed.fails(1, &["apt-cache is missing", "install"]);
     assert!(!failed.stderr.contains("booting"), "{failed:?}");
 }
