@@ -44,6 +44,7 @@ impl Core {
             vcpus: 0,
             memory_mib: build.memory_mib,
             preload: build.preload.clone(),
+            launch: Default::default(),
         };
         let created_at_unix = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         self.snapshots

@@ -81,6 +81,7 @@ impl Guest {
             branched_from,
             diff_micros: None,
             note,
+            stages: Vec::new(),
         };
         on_instant(&origin);
 

@@ -117,6 +117,7 @@ impl MicroVmHost {
             vcpus,
             memory_mib,
             preload,
+            launch: Default::default(),
         })
     }
 }

@@ -20,6 +20,8 @@ pub struct Contents {
     pub disk: Layered,
     /// The pages that a child touches first, where they have to be fetched.
     pub working_set: Option<Arc<Blob>>,
+    /// Without a VM, the files that each step of a build changed in the image, oldest first.
+    pub edits: Vec<Arc<Blob>>,
 }
 
 /// Memory or a disk.
@@ -59,6 +61,7 @@ impl Contents {
             memory: layered(&manifest.memory)?,
             disk: layered(&manifest.disk)?,
             working_set: manifest.working_set.as_ref().map(blob),
+            edits: manifest.edits.iter().map(blob).collect(),
         })
     }
 
@@ -74,6 +77,7 @@ impl Contents {
             memory: stack(&self.memory),
             disk: stack(&self.disk),
             working_set: self.working_set.as_ref().map(|blob| blob.reference.clone()),
+            edits: self.edits.iter().map(|blob| blob.reference.clone()).collect(),
         }
     }
 
@@ -82,7 +86,8 @@ impl Contents {
         let stacks = [&mut self.memory, &mut self.disk];
         let layers =
             stacks.into_iter().flat_map(|it| it.layers.iter_mut().chain([&mut it.map_blob]));
-        for blob in layers.chain([&mut self.state]).chain(&mut self.working_set) {
+        let others = self.working_set.iter_mut().chain(&mut self.edits);
+        for blob in layers.chain([&mut self.state]).chain(others) {
             *blob = blobs.seal(blob)?;
         }
         blobs.sync_names()

@@ -26,6 +26,8 @@ pub(crate) struct Manifest {
     pub memory: StackRef,
     pub disk: StackRef,
     pub working_set: Option<BlobRef>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub edits: Vec<BlobRef>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -80,6 +82,9 @@ pub struct Origin {
     pub diff_micros: Option<u64>,
     /// Whatever its maker needs to take it up again.
     pub note: Option<serde_json::Value>,
+    /// If a build in this store made it, the keys of that build's stages. The last is its own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stages: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -92,6 +97,9 @@ pub struct Machine {
     pub vcpus: u8,
     pub memory_mib: u32,
     pub preload: Vec<String>,
+    /// How programs are started in it, which is its builder's business.
+    #[serde(default, skip_serializing_if = "serde_json::Value::is_null")]
+    pub launch: serde_json::Value,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -110,6 +118,7 @@ impl Manifest {
         let roles = ["image"].into_iter().chain(std::iter::repeat("disk"));
         parts.extend(roles.zip(&self.disk.layers));
         parts.extend(self.working_set.iter().map(|blob| ("working set", blob)));
+        parts.extend(self.edits.iter().map(|blob| ("edits", blob)));
         parts
     }
 

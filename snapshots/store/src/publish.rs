@@ -96,6 +96,7 @@ impl Store {
             memory: within_limits(memory_layers, MAX_MEMORY_STROKES)?,
             disk: within_limits(disk_layers, MAX_DISK_STROKES)?,
             working_set,
+            edits: Vec::new(),
         };
         let summary = Summary {
             id: random_name(),
@@ -108,6 +109,23 @@ impl Store {
         self.tag(naming, summary, contents)
     }
 
+    /// Tags a new snapshot that shares every file of `base`, with `edits` on top.
+    pub fn derive(
+        &self,
+        naming: &Naming,
+        base: &Snapshot,
+        (origin, machine): (Origin, Machine),
+        edits: Option<Draft>,
+    ) -> Result<Snapshot, Error> {
+        let mut contents = self.latest_contents(base);
+        let mut summary = Summary { id: random_name(), origin, machine, ..base.summary.clone() };
+        if let Some(edits) = edits.map(|draft| self.blobs().stage(draft)).transpose()? {
+            summary.disk_changed_bytes = edits.bytes();
+            contents.edits.push(edits);
+        }
+        self.tag(naming, summary, contents)
+    }
+
     /// Returns once a snapshot would survive a power loss.
     pub fn make_durable(&self, tag: &str) -> Result<Snapshot, Error> {
         self.seal(&self.snapshot(tag)?.summary.id)?;
@@ -116,7 +134,7 @@ impl Store {
 
     /// Starts to make durable what a killed process left.
     pub fn resume_sealing(&self) -> Result<(), Error> {
-        for summary in self.summaries()?.into_iter().filter(|summary| !summary.is_durable()) {
+        for (_, summary) in self.summaries()?.into_iter().filter(|(_, it)| !it.is_durable()) {
             self.finish_later(summary.id, self.background().begin_seal(), None);
         }
         Ok(())

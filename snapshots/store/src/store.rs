@@ -169,8 +169,10 @@ impl Store {
         changed.map(drop)
     }
 
-    pub(crate) fn summaries(&self) -> Result<Vec<Summary>, Error> {
-        Ok(self.tags()?.iter().filter_map(|tag| self.summary(tag).ok()).collect())
+    /// By tag, but for those whose manifests cannot be read.
+    pub fn summaries(&self) -> Result<Vec<(String, Summary)>, Error> {
+        let with_summary = |tag: String| self.summary(&tag).ok().map(|summary| (tag, summary));
+        Ok(self.tags()?.into_iter().filter_map(with_summary).collect())
     }
 
     /// A snapshot, with the manifest that it was read from.

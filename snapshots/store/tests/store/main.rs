@@ -48,6 +48,7 @@ fn publish(
         vcpus: 1,
         memory_mib: 128,
         preload: vec![],
+        launch: Default::default(),
     };
     let state = store.draft(0)?;
     state.file().write_all_at(b"state", 0).unwrap();

@@ -1,0 +1,1 @@
+//! Writes layers or a folder as an ext4 file, with no privilege.

@@ -1,0 +1,1 @@
+//! Snapshots as files and as OCI artifacts.
