@@ -13,7 +13,7 @@ mod devices;
 mod guest_files;
 mod job;
 mod lock;
-mod prepared;
+pub mod prepared;
 mod qemu;
 
 use std::ffi::{OsStr, OsString};

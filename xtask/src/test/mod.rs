@@ -1,5 +1,6 @@
 //! Every check of the project: lints, the tests that need no guest, and the real-guest suite.
 
+mod images;
 mod lint;
 mod suites;
 mod tools;
@@ -32,11 +33,18 @@ pub struct Args {
     /// Alone: the lints and nothing else. With FILTER: the lints as well
     #[arg(long)]
     lint: bool,
+    /// Only make the images that tests build from, and print the value of WARMFORK_TEST_IMAGES
+    #[arg(long, exclusive = true)]
+    images: bool,
     /// Run only the tests whose names contain this, and no lints
     filter: Option<String>,
 }
 
 pub fn main(args: Args) -> Result<u8> {
+    if args.images {
+        println!("{}", images::layout()?.display());
+        return Ok(0);
+    }
     let mut steps = Steps::default();
     if args.lint || args.filter.is_none() && !args.guests {
         lint::run(&mut steps);

@@ -8,23 +8,26 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use warmfork_rootfs::Cache;
 
-use super::tools;
+use super::{images, tools};
 use crate::cargo::{self, Programs};
 use crate::lab::{Hardware, Lab};
 use crate::process::Run;
 use crate::{machine, say};
 
-/// The guest suite builds a snapshot with this package, in a lab that has no network.
-const EXTRA_PACKAGE: &str = "jq";
+/// The guest suite builds a snapshot with each of these sets, in a lab that has no network. The
+/// second is that of `examples/data-analysis`.
+const EXTRA_PACKAGES: [&[&str]; 2] = [&["jq"], &["python3-matplotlib", "python3-pandas"]];
 
 /// What tests run beside warmfork, each with its package.
-const TEST_PROGRAMS: [(&str, &str); 7] = [
+const TEST_PROGRAMS: [(&str, &str); 9] = [
     ("cpio", "cpio"),
     ("crun", "crun"),
     ("curl", "curl"),
+    ("htpasswd", "apache2-utils"),
     ("lz4", "lz4"),
     ("openssl", "openssl"),
     ("runc", "runc"),
+    ("skopeo", "skopeo"),
     ("xz", "xz-utils"),
 ];
 
@@ -33,25 +36,31 @@ pub struct Subject {
     warmfork: PathBuf,
     clients: PathBuf,
     size: &'static str,
-    /// The image with [`EXTRA_PACKAGE`].
-    extra_image: PathBuf,
+    /// The images with [`EXTRA_PACKAGES`].
+    extra_images: Vec<PathBuf>,
+    oci_layout: PathBuf,
 }
 
 impl Subject {
     pub fn prepare(full: bool) -> Result<Self> {
         machine::ensure_image_tools()?;
         machine::ensure_programs(&TEST_PROGRAMS)?;
+        let oci_layout = images::layout()?;
         tools::install_python_clients()?;
         let size = if full { "full" } else { "small" };
         let cache = Cache::at(Cache::default_dir()?);
-        let extra_image = cache.default_image(&[EXTRA_PACKAGE.into()], &|step| say!("{step}"))?;
+        let mut extra_images = Vec::new();
+        for packages in EXTRA_PACKAGES {
+            let packages: Vec<_> = packages.iter().map(|&name| name.into()).collect();
+            extra_images.push(cache.default_image(&packages, &|step| say!("{step}"))?);
+        }
         let warmfork = cargo::build_warmfork()?;
         // Tests that are built without optimisation would take very long to compile the payload.
         let data_dir = tempfile::tempdir()?;
         let mut first_use = Command::new(&warmfork);
         first_use.args(["run", "--min-isolation", "process", "--rung", "wasm", "-c", "pass"]);
         first_use.arg("--data-dir").arg(data_dir.path()).succeed()?;
-        Ok(Self { clients: tools::clients_dir(), warmfork, size, extra_image })
+        Ok(Self { clients: tools::clients_dir(), warmfork, size, extra_images, oci_layout })
     }
 
     pub fn test_without_guests(&self, filter: Option<&str>) -> Result<()> {
@@ -66,11 +75,12 @@ impl Subject {
         let suite = build_guest_suite()?;
         let mut lab = Lab::new(hardware)?;
         let (warmfork, suite) = (lab.copy(&self.warmfork)?, lab.copy(&suite)?);
-        lab.add_image(&self.extra_image)?;
+        self.extra_images.iter().try_for_each(|image| lab.add_image(image))?;
         lab.cd(&suite_dir());
         lab.env("WARMFORK_BIN", warmfork);
         lab.env("WARMFORK_TEST_SIZE", self.size);
         lab.env("WARMFORK_TEST_CLIENTS", &self.clients);
+        lab.env("WARMFORK_TEST_IMAGES", &self.oci_layout);
         lab.env("WARMFORK_TEST_DIR", "/scratch");
         lab.env("WARMFORK_TEST_XFS_DIR", "/scratch-xfs");
         let command: Vec<_> = [suite].into_iter().chain(filter.map(PathBuf::from)).collect();
@@ -88,6 +98,7 @@ impl Subject {
         suite.env("WARMFORK_BIN", &self.warmfork);
         suite.env("WARMFORK_TEST_SIZE", self.size);
         suite.env("WARMFORK_TEST_CLIENTS", &self.clients);
+        suite.env("WARMFORK_TEST_IMAGES", &self.oci_layout);
         suite.env("WARMFORK_TEST_DIR", scratch.path());
         suite.succeed()
     }
