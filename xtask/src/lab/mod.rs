@@ -146,8 +146,8 @@ impl Lab {
     }
 
     /// Makes another image of the cache quick to read in the lab.
-    pub fn add_image(&mut self, image: &Path) -> Result<()> {
-        guest_files::mount_extra(image, &mut self.job)
+    pub fn add_image(&mut self, image: &Path) {
+        self.guest_files.mount_extra(image, &mut self.job);
     }
 
     pub fn cd(&mut self, folder: &Path) {
@@ -189,7 +189,7 @@ impl Lab {
             hardware: &self.hardware,
             kernel: &self.kernel.elf(),
             initramfs: &self.kernel.initramfs()?,
-            image_disk: &self.guest_files.image_disk,
+            image_disk: &self.guest_files.image_disk()?,
             results: &self.results,
         };
         let limit = time_limit()?;

@@ -2,6 +2,7 @@
 
 mod images;
 mod lint;
+mod packages;
 mod suites;
 mod tools;
 

@@ -1,5 +1,6 @@
 //! The test suites, and the variables by which they find things.
 
+use std::env;
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
@@ -16,7 +17,8 @@ use crate::{machine, say};
 
 /// The guest suite builds a snapshot with each of these sets, in a lab that has no network. The
 /// second is that of `examples/data-analysis`.
-const EXTRA_PACKAGES: [&[&str]; 2] = [&["jq"], &["python3-matplotlib", "python3-pandas"]];
+const EXTRA_PACKAGES: [&[&str]; 2] =
+    [&["jq"], &["python3-matplotlib", "python3-munkres", "python3-pandas"]];
 
 /// What tests run beside warmfork, each with its package.
 const TEST_PROGRAMS: [(&str, &str); 9] = [
@@ -39,6 +41,7 @@ pub struct Subject {
     /// The images with [`EXTRA_PACKAGES`].
     extra_images: Vec<PathBuf>,
     oci_layout: PathBuf,
+    registry: PathBuf,
 }
 
 impl Subject {
@@ -46,6 +49,7 @@ impl Subject {
         machine::ensure_image_tools()?;
         machine::ensure_programs(&TEST_PROGRAMS)?;
         let oci_layout = images::layout()?;
+        let registry = tools::registry()?;
         tools::install_python_clients()?;
         let size = if full { "full" } else { "small" };
         let cache = Cache::at(Cache::default_dir()?);
@@ -60,7 +64,14 @@ impl Subject {
         let mut first_use = Command::new(&warmfork);
         first_use.args(["run", "--min-isolation", "process", "--rung", "wasm", "-c", "pass"]);
         first_use.arg("--data-dir").arg(data_dir.path()).succeed()?;
-        Ok(Self { clients: tools::clients_dir(), warmfork, size, extra_images, oci_layout })
+        Ok(Self {
+            clients: tools::clients_dir(),
+            warmfork,
+            size,
+            extra_images,
+            oci_layout,
+            registry,
+        })
     }
 
     pub fn test_without_guests(&self, filter: Option<&str>) -> Result<()> {
@@ -75,7 +86,8 @@ impl Subject {
         let suite = build_guest_suite()?;
         let mut lab = Lab::new(hardware)?;
         let (warmfork, suite) = (lab.copy(&self.warmfork)?, lab.copy(&suite)?);
-        self.extra_images.iter().try_for_each(|image| lab.add_image(image))?;
+        self.extra_images.iter().for_each(|image| lab.add_image(image));
+        lab.copy(&self.registry)?;
         lab.cd(&suite_dir());
         lab.env("WARMFORK_BIN", warmfork);
         lab.env("WARMFORK_TEST_SIZE", self.size);
@@ -100,7 +112,9 @@ impl Subject {
         suite.env("WARMFORK_TEST_CLIENTS", &self.clients);
         suite.env("WARMFORK_TEST_IMAGES", &self.oci_layout);
         suite.env("WARMFORK_TEST_DIR", scratch.path());
-        suite.succeed()
+        let path = env::var_os("PATH").unwrap_or_default();
+        let folders = env::split_paths(&path).chain(self.registry.parent().map(PathBuf::from));
+        suite.env("PATH", env::join_paths(folders)?).succeed()
     }
 }
 

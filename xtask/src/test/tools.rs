@@ -1,4 +1,4 @@
-//! Linters and forkd's published clients, installed under `target/`.
+//! Linters, a registry and forkd's published clients, installed under `target/`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 
+use super::packages::Packages;
 use crate::process::Run;
 use crate::{cargo, machine, say};
 
@@ -62,6 +63,21 @@ pub fn install_node_client() -> Result<()> {
             .args(packages)
             .succeed()
     })
+}
+
+/// This machine's `docker-registry`, or else Debian's. That one is only unpacked, since
+/// installing it would start a registry on every interface.
+pub fn registry() -> Result<PathBuf> {
+    const NAME: &str = "docker-registry";
+    if let Some(installed) = machine::find_program(NAME) {
+        return Ok(installed);
+    }
+    let folder = cargo::target_dir().join("registry");
+    install_once(&folder, &[NAME], |folder, names| {
+        let packages = Packages::fetch(names)?;
+        Ok(fs::rename(packages.root().join("usr/bin"), folder)?)
+    })?;
+    Ok(folder.join(NAME))
 }
 
 /// Adds `rustfmt` or `clippy` to a toolchain that was installed without it.

@@ -1,6 +1,7 @@
 //! The OCI images that tests build from, as one layout. They stand in for public images, so that
 //! no test needs a public registry.
 
+mod services;
 mod tree;
 
 use std::fs;
@@ -8,27 +9,42 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use super::packages::Packages;
 use crate::lab::prepared;
 use crate::process::Run;
 use crate::{machine, say};
 use tree::Tree;
 
 /// A change to any of these makes the images anew.
-const SOURCES: [&str; 2] = [include_str!("mod.rs"), include_str!("tree.rs")];
+const SOURCES: [&str; 6] = [
+    include_str!("mod.rs"),
+    include_str!("services.rs"),
+    include_str!("tree.rs"),
+    include_str!("../packages.rs"),
+    services::NODE_ENTRYPOINT,
+    services::POSTGRES_ENTRYPOINT,
+];
 
-type Fill = fn(&mut Tree) -> Result<()>;
-const IMAGES: [(&str, Fill); 2] = [("busybox", busybox), ("no-shell", no_shell)];
+type Fill = fn(&mut Tree, &Packages) -> Result<()>;
+const IMAGES: [(&str, Fill); 4] = [
+    ("busybox", |tree, _| busybox(tree)),
+    ("no-shell", |tree, _| no_shell(tree)),
+    ("node", services::node),
+    ("postgres", services::postgres),
+];
 
 pub fn layout() -> Result<PathBuf> {
     machine::ensure_programs(&[("umoci", "umoci")])?;
     machine::ensure_static_busybox()?;
     let folder = prepared::folder("oci-images", SOURCES, |folder| {
+        say!("fetching Debian's packages for the test images");
+        let packages = Packages::fetch(&services::PACKAGES.concat())?;
         let layout = folder.join("layout");
         machine::program("umoci")?.args(["init", "--layout"]).arg(&layout).succeed()?;
         for (tag, fill) in IMAGES {
             say!("making the test image {tag}");
             let mut tree = Tree::new_in(folder)?;
-            fill(&mut tree).and_then(|()| tree.add_to(&layout, tag)).context(tag)?;
+            fill(&mut tree, &packages).and_then(|()| tree.add_to(&layout, tag)).context(tag)?;
         }
         machine::program("umoci")?.args(["gc", "--layout"]).arg(&layout).succeed()?;
         open_to_all(folder)

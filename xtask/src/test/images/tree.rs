@@ -10,23 +10,34 @@ use tempfile::TempDir;
 
 use crate::machine;
 use crate::process::Run;
+use crate::test::packages::Packages;
 
 /// Paths are relative to the image's root.
 pub struct Tree {
     work: TempDir,
     /// Empty folders, each with its mode and its owner. All else is root's.
     own_folders: Vec<(&'static str, u32, u32)>,
+    /// Options of `umoci config`.
+    config: Vec<String>,
 }
 
 impl Tree {
     pub fn new_in(folder: &Path) -> Result<Self> {
-        Ok(Self { work: tempfile::tempdir_in(folder)?, own_folders: Vec::new() })
+        Ok(Self {
+            work: tempfile::tempdir_in(folder)?,
+            own_folders: Vec::new(),
+            config: Vec::new(),
+        })
     }
 
     pub fn write(&self, path: &str, mode: u32, content: impl AsRef<[u8]>) -> Result<()> {
         let file = self.place(path)?;
         fs::write(&file, content)?;
         Ok(fs::set_permissions(file, Permissions::from_mode(mode))?)
+    }
+
+    pub fn remove_folder(&self, path: &str) -> Result<()> {
+        Ok(fs::remove_dir_all(self.root().join(path))?)
     }
 
     pub fn link(&self, path: &str, target: &str) -> Result<()> {
@@ -37,6 +48,25 @@ impl Tree {
     pub fn own_folder(&mut self, path: &'static str, mode: u32, id: u32) -> Result<()> {
         self.own_folders.push((path, mode, id));
         Ok(fs::create_dir_all(self.root().join(path))?)
+    }
+
+    /// Copies a file or a folder, with what each link names in place of the link.
+    pub fn take(&self, packages: &Packages, path: impl AsRef<Path>) -> Result<()> {
+        let mut copy = Command::new("cp");
+        copy.current_dir(packages.root()).args(["-RL", "--parents"]);
+        copy.arg(path.as_ref()).arg(self.root()).succeed()
+    }
+
+    pub fn take_program(&self, packages: &Packages, path: &str) -> Result<()> {
+        let mut libraries = packages.libraries_of(path)?;
+        libraries.retain(|library| !self.root().join(library).exists());
+        libraries.iter().try_for_each(|library| self.take(packages, library))?;
+        self.take(packages, path)
+    }
+
+    /// Adds to the image's `env`, `entrypoint` or `cmd`.
+    pub fn configure(&mut self, field: &str, value: &str) {
+        self.config.push(format!("--config.{field}={value}"));
     }
 
     pub fn add_to(&self, layout: &Path, tag: &str) -> Result<()> {
@@ -62,7 +92,8 @@ impl Tree {
             anyhow::Ok(umoci)
         };
         umoci(&["new"])?.succeed()?;
-        umoci(&["raw", "add-layer"])?.arg(&layer).succeed()
+        umoci(&["raw", "add-layer"])?.arg(&layer).succeed()?;
+        umoci(&["config", "--no-history"])?.args(&self.config).succeed()
     }
 
     fn root(&self) -> PathBuf {
