@@ -48,6 +48,11 @@ pub struct Blob {
 }
 
 impl Blob {
+    /// Its checksum, if [`Self::is_sealed`].
+    pub fn name(&self) -> &str {
+        &self.reference.name
+    }
+
     /// A path that lasts only if [`Self::is_sealed`].
     pub fn path(&self) -> &Path {
         &self.path

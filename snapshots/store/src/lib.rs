@@ -7,6 +7,7 @@
 //!
 //! Any number of processes may share one store. `docs/storage.md` states the formats.
 
+mod arrival;
 mod background;
 mod blob;
 mod blobs;
@@ -16,15 +17,18 @@ mod contents;
 mod error;
 mod lineage;
 mod manifest;
+mod portable;
 mod publish;
 mod reserve;
 mod store;
 
+pub use arrival::Arrival;
 pub use blob::{Blob, Draft};
 pub use contents::{Contents, Layered};
 pub use error::Error;
 pub use lineage::{Dependents, Lineage, Node};
 pub use manifest::{Cpu, Machine, Origin, Summary};
+pub use portable::Portable;
 pub use publish::{Base, Captured, Change, Naming};
 pub use store::{Listed, Snapshot, Store};
 
