@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use warmfork_packs::{Error, ErrorKind, Import};
-use warmfork_snapshots::{Dependents, Error as StoreError};
+use warmfork_snapshots::{Dependents, Error as StoreError, Naming, Origin};
 
 use crate::forged::Forged;
 use crate::snapshots::{BLOCK, MIB, assert_same, noise};
@@ -17,7 +17,10 @@ fn layered_compressed_and_edited_snapshots_come_back_from_the_pack_alone() {
     let source = Host::new();
     source.with_everything("edited", &source.small("flat", 1));
     source.store.compact("leaf", "compressed", true).unwrap();
-    source.build("blank", MIB, &[]);
+    // As without a VM: memory of zeros, and a file of no length.
+    let (base, empty) = (source.build("zeros", BLOCK, &[]), source.store.draft(0).unwrap());
+    let about = (Origin::default(), base.summary.machine.clone());
+    source.store.derive(&Naming::durable("blank"), &base, about, Some(empty)).unwrap();
     source.branch("fresh", &source.store.snapshot("compressed").unwrap(), 3);
     let packed = ["fresh", "flat", "leaf", "edited", "compressed", "blank"]
         .map(|tag| (source.pack(tag), source.store.snapshot(tag).unwrap()));
