@@ -2,7 +2,8 @@
 
 use std::env;
 use std::fs::{self, File, TryLockError};
-use std::os::unix::fs::DirBuilderExt;
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::error::{During, Error};
@@ -92,6 +93,19 @@ impl Cache {
         let _ = fs::remove_dir_all(&attempts);
         published.map(|()| entry)
     }
+}
+
+/// Makes a small file appear whole, with no lock: the last writer wins.
+pub(crate) fn write_whole(path: &Path, content: &[u8]) -> Result<(), Error> {
+    let shelf = path.parent().unwrap_or(Path::new("."));
+    fs::create_dir_all(shelf).during("create", shelf)?;
+    let mut draft = tempfile::Builder::new()
+        .permissions(fs::Permissions::from_mode(0o644))
+        .tempfile_in(shelf)
+        .during("write in", shelf)?;
+    // The lock keeps `prune` away.
+    draft.as_file().lock().and_then(|()| draft.write_all(content)).during("write", path)?;
+    draft.persist(path).map(drop).during("create", path)
 }
 
 fn lock(path: &Path, progress: Progress) -> Result<File, Error> {

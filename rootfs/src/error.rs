@@ -26,6 +26,12 @@ pub enum Error {
     BadModule { name: String, dir: PathBuf, why: String },
     #[error("cannot use {} as a root filesystem: {why}", path.display())]
     BadRootFilesystem { path: PathBuf, why: String },
+    #[error("cannot use the image {name}: {why}")]
+    BadImage { name: String, why: String },
+    #[error("cannot convert {name}: {cause}")]
+    Conversion { name: String, cause: warmfork_ext4::Error },
+    #[error(transparent)]
+    Registry(#[from] warmfork_registry::Error),
     #[error("{0}")]
     BadSetting(String),
     #[error("{} is missing: {}", .0.name, .0.fix)]
@@ -65,6 +71,9 @@ pub enum ErrorKind {
 impl Error {
     pub fn kind(&self) -> ErrorKind {
         match self {
+            Self::Registry(warmfork_registry::Error::Unreachable { .. }) => ErrorKind::Download,
+            Self::Registry(warmfork_registry::Error::Io { .. }) => ErrorKind::Io,
+            Self::Conversion { cause, .. } if !cause.is_bad_input() => ErrorKind::Io,
             Self::InvalidPackageName(_)
             | Self::UnknownPackage(_)
             | Self::Uninstallable(_)
@@ -72,6 +81,9 @@ impl Error {
             | Self::BadKernel { .. }
             | Self::BadModule { .. }
             | Self::BadRootFilesystem { .. }
+            | Self::BadImage { .. }
+            | Self::Conversion { .. }
+            | Self::Registry(_)
             | Self::BadSetting(_) => ErrorKind::BadInput,
             Self::MissingTool(_) | Self::Unprivileged { .. } => ErrorKind::MissingTool,
             Self::Archive(_) | Self::Download { .. } | Self::Checksum { .. } => ErrorKind::Download,

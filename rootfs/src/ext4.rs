@@ -10,7 +10,8 @@ const SUPERBLOCK: usize = 1024;
 const EXT_MAGIC: (usize, &[u8]) = (SUPERBLOCK + 0x38, b"\x53\xef");
 const INCOMPAT_64BIT: u32 = 0x80;
 
-const FROM_FOLDER: &str = "make an ext4 file with `mke2fs -t ext4 -d FOLDER rootfs.ext4 4G`";
+const CONVERT: &str = "`warmfork build --rootfs PATH` takes a folder, a tarball (plain, gzip, xz \
+                       or zstd), an OCI layout, a `docker save` archive or an ext4 file";
 
 /// What people give by mistake: an offset, the bytes there, and what that makes the file.
 const OTHER_FORMATS: [(usize, &[u8], &str); 10] = [
@@ -28,14 +29,19 @@ const OTHER_FORMATS: [(usize, &[u8], &str); 10] = [
 
 /// Succeeds if `path` is a readable regular file that holds a whole ext4 filesystem.
 pub fn check_ext4(path: &Path) -> Result<(), Error> {
+    filesystem_bytes(path).map(drop)
+}
+
+/// The size of the filesystem in `path`, which may be less than the file's.
+pub(crate) fn filesystem_bytes(path: &Path) -> Result<u64, Error> {
     inspect(path).map_err(|why| Error::BadRootFilesystem { path: path.to_owned(), why })
 }
 
-fn inspect(path: &Path) -> Result<(), String> {
+fn inspect(path: &Path) -> Result<u64, String> {
     let unreadable = |cause| format!("{cause}. Check the path and its permissions");
     let metadata = fs::metadata(path).map_err(unreadable)?;
     if metadata.is_dir() {
-        return Err(format!("it is a folder; {FROM_FOLDER}"));
+        return Err(format!("it is a folder; {CONVERT}"));
     }
     // Checked before opening, since opening a pipe would block.
     if !metadata.is_file() {
@@ -46,9 +52,9 @@ fn inspect(path: &Path) -> Result<(), String> {
     let has = |(at, magic): (usize, &[u8])| head.get(at..at + magic.len()) == Some(magic);
     if !has(EXT_MAGIC) {
         return Err(match OTHER_FORMATS.iter().find(|(at, magic, _)| has((*at, magic))) {
-            Some((.., what)) => format!("it is {what}, not ext4; unpack it, then {FROM_FOLDER}"),
-            None if head.is_empty() => format!("it is empty; {FROM_FOLDER}"),
-            None => format!("it has no ext4 superblock; {FROM_FOLDER}"),
+            Some((.., what)) => format!("it is {what}, not ext4; {CONVERT}"),
+            None if head.is_empty() => format!("it is empty; {CONVERT}"),
+            None => format!("it has no ext4 superblock; {CONVERT}"),
         });
     }
 
@@ -64,5 +70,5 @@ fn inspect(path: &Path) -> Result<(), String> {
         let length = metadata.len();
         return Err(format!("it is truncated, to {length} of {size} bytes; copy it again"));
     }
-    Ok(())
+    Ok(size as u64)
 }

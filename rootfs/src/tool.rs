@@ -27,6 +27,8 @@ pub(crate) const APT_CACHE: Tool = Tool { name: "apt-cache", package: "apt" };
 pub(crate) const APT_GET: Tool = Tool { name: "apt-get", package: "apt" };
 pub(crate) const DEBUGFS: Tool = Tool { name: "debugfs", package: "e2fsprogs" };
 pub(crate) const DPKG_DEB: Tool = Tool { name: "dpkg-deb", package: "dpkg" };
+pub(crate) const DUMPE2FS: Tool = Tool { name: "dumpe2fs", package: "e2fsprogs" };
+pub(crate) const E2FSCK: Tool = Tool { name: "e2fsck", package: "e2fsprogs" };
 pub(crate) const FAKECHROOT: Tool = Tool { name: "fakechroot", package: "fakechroot" };
 pub(crate) const FAKEROOT: Tool = Tool { name: "fakeroot", package: "fakeroot" };
 pub(crate) const MKE2FS: Tool = Tool { name: "mke2fs", package: "e2fsprogs" };
@@ -34,6 +36,7 @@ pub(crate) const MMDEBSTRAP: Tool = Tool { name: "mmdebstrap", package: "mmdebst
 /// Unlike `perl`, this comes only with the modules that mmdebstrap needs.
 pub(crate) const POD2USAGE: Tool = Tool { name: "pod2usage", package: "perl" };
 pub(crate) const NEWUIDMAP: Tool = Tool { name: "newuidmap", package: "uidmap" };
+pub(crate) const RESIZE2FS: Tool = Tool { name: "resize2fs", package: "e2fsprogs" };
 
 /// A plain user's `PATH` lacks the `sbin` folders, where e2fsprogs lives. These come first, so
 /// that a version manager's `perl` or `python3` does not stand in for the distribution's.
@@ -76,6 +79,19 @@ impl Tool {
         let output = if tail.is_empty() { status.to_string() } else { tail };
         Error::ToolFailed { tool: self.name, output }
     }
+}
+
+/// Runs `commands` on `image`. debugfs reads `?` in a path as the start of options, so it gets only
+/// the image's name.
+pub(crate) fn edit_ext4(image: &Path, commands: &[u8]) -> Result<(), Error> {
+    let script = image.with_extension("debugfs");
+    std::fs::write(&script, commands).during("write", &script)?;
+    let mut debugfs = DEBUGFS.command()?;
+    debugfs.args(["-w", "-f"]).arg(&script).args(image.file_name());
+    let output = DEBUGFS.run(debugfs.current_dir(image.parent().unwrap_or(Path::new("."))))?;
+    // debugfs exits with 0 whatever happens. Any line after its banner is a complaint.
+    let log = String::from_utf8_lossy(&output.stderr);
+    if log.lines().count() > 1 { Err(DEBUGFS.failure(output.status, &log)) } else { Ok(()) }
 }
 
 /// A command that is told to stop if we die. Of our environment it gets only the proxy

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Write};
+use std::ops::ControlFlow;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -14,6 +15,8 @@ use crate::retry::Failure;
 use crate::{Descriptor, Error};
 
 const BUFFER_BYTES: usize = 256 << 10;
+
+type Watch<'a> = &'a mut dyn FnMut(u64) -> ControlFlow<()>;
 
 pub(crate) struct Partial<'a> {
     blob: &'a Descriptor,
@@ -42,11 +45,11 @@ impl<'a> Partial<'a> {
     }
 
     /// One try to get the rest.
-    pub fn fetch(&mut self, endpoint: &Endpoint) -> Result<(), Failure> {
+    pub fn fetch(&mut self, endpoint: &Endpoint, watch: Watch) -> Result<(), Failure> {
         loop {
             let resumed = self.length > 0;
             if self.length < self.blob.size {
-                self.receive(endpoint)?;
+                self.receive(endpoint, watch)?;
             }
             let actual = digest(self.hash.clone());
             if (self.length, &actual) == (self.blob.size, &self.blob.digest) {
@@ -60,7 +63,7 @@ impl<'a> Partial<'a> {
         }
     }
 
-    fn receive(&mut self, endpoint: &Endpoint) -> Result<(), Failure> {
+    fn receive(&mut self, endpoint: &Endpoint, watch: Watch) -> Result<(), Failure> {
         let Descriptor { digest, size, .. } = self.blob;
         let (path, range) = (format!("blobs/{digest}"), format!("bytes={}-", self.length));
         let call = Call::new(Method::GET, &path);
@@ -73,7 +76,7 @@ impl<'a> Partial<'a> {
             StatusCode::PARTIAL_CONTENT if continues => {}
             StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE if self.length > 0 => {
                 self.start_over()?;
-                return self.receive(endpoint);
+                return self.receive(endpoint, watch);
             }
             _ => return Err(endpoint.failure(response, &format!("blob {digest}"))),
         }
@@ -102,6 +105,9 @@ impl<'a> Partial<'a> {
             self.file.write_all(&buffer[..count]).map_err(Error::io("write", &self.path))?;
             self.hash.update(&buffer[..count]);
             self.length += count as u64;
+            if watch(self.length).is_break() {
+                return Err(Error::io("finish", self.to)(io::ErrorKind::Interrupted.into()).into());
+            }
         };
         if self.length == *size {
             return Ok(());

@@ -1,5 +1,6 @@
 //! Pulls from and pushes to one repository.
 
+use std::ops::ControlFlow;
 use std::path::Path;
 
 use ureq::http::{Method, StatusCode};
@@ -65,9 +66,19 @@ impl Repository {
     /// where a later call goes on. Calls for the same `to` take turns. A file that is at `to`
     /// already is read, and kept if it is right.
     pub fn download(&self, blob: &Descriptor, to: &Path) -> Result<(), Error> {
+        self.download_watched(blob, to, |_| ControlFlow::Continue(()))
+    }
+
+    /// Like [`Self::download`]. `watch` is told how many bytes are there, and can break it off.
+    pub fn download_watched(
+        &self,
+        blob: &Descriptor,
+        to: &Path,
+        mut watch: impl FnMut(u64) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
         digest_hex(&blob.digest)?;
         let Some(mut partial) = Partial::claim(blob, to)? else { return Ok(()) };
-        match self.pull(self.attempts(), |endpoint| partial.fetch(endpoint)) {
+        match self.pull(self.attempts(), |endpoint| partial.fetch(endpoint, &mut watch)) {
             Ok(()) => partial.publish(),
             Err(error) => {
                 partial.abandon();
@@ -150,6 +161,7 @@ impl Repository {
         for mirror in &self.mirrors {
             match self.retry(attempts.min(IMPATIENT_ATTEMPTS), || attempt(mirror)) {
                 Ok(value) => return Ok(value),
+                Err(local @ Error::Io { .. }) => return Err(local),
                 Err(Error::Unreachable { registry, why }) => {
                     from_mirrors += &format!("; nor its mirror {registry}: {why}");
                 }

@@ -10,7 +10,7 @@ use walkdir::WalkDir;
 
 use super::tree::Tree;
 use crate::error::{During, Error};
-use crate::tool::{DEBUGFS, MKE2FS};
+use crate::tool::{MKE2FS, edit_ext4};
 
 const GIB: u64 = 1 << 30;
 const MIN_SIZE: u64 = 4 * GIB;
@@ -41,15 +41,7 @@ pub(super) fn write_image(tree: &Tree, image: &Path) -> Result<(), Error> {
         .current_dir(dir);
     MKE2FS.run(&mut mke2fs)?;
 
-    let script = image.with_extension("debugfs");
-    fs::write(&script, corrections).during("write", &script)?;
-    let output = DEBUGFS
-        .run(DEBUGFS.command()?.args(["-w", "-f"]).arg(&script).arg(name).current_dir(dir))?;
-    // debugfs exits with 0 whatever happens. Any line after its banner is a complaint.
-    let log = String::from_utf8_lossy(&output.stderr);
-    if log.lines().count() > 1 {
-        return Err(DEBUGFS.failure(output.status, &log));
-    }
+    edit_ext4(image, &corrections)?;
     fs::set_permissions(image, Permissions::from_mode(0o444)).during("protect", image)
 }
 
@@ -94,6 +86,7 @@ fn set_inode_field(script: &mut Vec<u8>, path: &Path, field: &str, to: u64) -> s
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::tool::DEBUGFS;
 
     #[test]
     fn owners_and_special_bits_reach_the_image_and_not_the_host() {

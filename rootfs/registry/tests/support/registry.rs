@@ -130,7 +130,8 @@ impl Drop for Registry {
 pub enum Fault {
     /// Passes this many bytes of the answer, its head included, and hangs up.
     CutAfter(u64),
-    /// Passes this many bytes of the answer, and is then silent until the client hangs up.
+    /// Passes this many bytes of the answer, and is then silent until the client hangs up or
+    /// [`Proxy::heal`] is called.
     StallAfter(u64),
     /// Answers 503.
     Unavailable,
@@ -148,6 +149,7 @@ pub struct Proxy {
 struct ProxyState {
     faults: VecDeque<(String, Fault)>,
     heads: Vec<String>,
+    stalled: Vec<TcpStream>,
 }
 
 impl Proxy {
@@ -178,9 +180,13 @@ impl Proxy {
         self.state.lock().unwrap().faults.extend(faults);
     }
 
-    /// Forgets the faults that are left.
+    /// Forgets the faults that are left, and hangs up on stalled requests.
     pub fn heal(&self) {
-        self.state.lock().unwrap().faults.clear();
+        let mut state = self.state.lock().unwrap();
+        state.faults.clear();
+        for client in state.stalled.drain(..) {
+            let _ = client.shutdown(Shutdown::Both);
+        }
     }
 
     /// The first line and the headers of every request so far.
@@ -210,7 +216,11 @@ fn relay(mut client: &TcpStream, server: &str, state: &Mutex<ProxyState>) -> std
         let mut state = state.lock().unwrap();
         state.heads.push(head.clone());
         let found = state.faults.iter().position(|(pattern, _)| first_line.contains(pattern));
-        found.and_then(|index| state.faults.remove(index)).map(|(_, fault)| fault)
+        let fault = found.and_then(|index| state.faults.remove(index)).map(|(_, fault)| fault);
+        if matches!(fault, Some(Fault::StallAfter(_))) {
+            state.stalled.push(client.try_clone()?);
+        }
+        fault
     };
     let mut answer = |status: &str| {
         write!(client, "HTTP/1.1 {status}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")?;
