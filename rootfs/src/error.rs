@@ -28,7 +28,7 @@ pub enum Error {
     BadRootFilesystem { path: PathBuf, why: String },
     #[error("cannot use the image {name}: {why}")]
     BadImage { name: String, why: String },
-    #[error("cannot convert {name}: {cause}")]
+    #[error("cannot convert {name}: {cause}{}", conversion_fix(cause))]
     Conversion { name: String, cause: warmfork_ext4::Error },
     #[error(transparent)]
     Registry(#[from] warmfork_registry::Error),
@@ -89,6 +89,18 @@ impl Error {
             Self::Archive(_) | Self::Download { .. } | Self::Checksum { .. } => ErrorKind::Download,
             Self::ToolFailed { .. } | Self::Io { .. } => ErrorKind::Io,
         }
+    }
+}
+
+fn conversion_fix(cause: &warmfork_ext4::Error) -> &'static str {
+    use warmfork_ext4::Error::{DoesNotFit, Refused, Write};
+    match cause {
+        Refused { why: warmfork_ext4::Refusal::TooManyBytes(_), .. } => {
+            ". If you trust it, raise --max-unpacked"
+        }
+        DoesNotFit { .. } => " with --disk",
+        Write { cause, .. } => io_fix(cause),
+        _ => "",
     }
 }
 

@@ -14,7 +14,7 @@ const CONVERT: &str = "`warmfork build --rootfs PATH` takes a folder, a tarball 
                        or zstd), an OCI layout, a `docker save` archive or an ext4 file";
 
 /// What people give by mistake: an offset, the bytes there, and what that makes the file.
-const OTHER_FORMATS: [(usize, &[u8], &str); 10] = [
+const OTHER_FORMATS: [(usize, &[u8], &str); 11] = [
     (257, b"ustar", "a tar archive"),
     (0, b"hsqs", "a squashfs filesystem"),
     (0, b"XFSB", "an XFS filesystem"),
@@ -23,6 +23,7 @@ const OTHER_FORMATS: [(usize, &[u8], &str); 10] = [
     (0, b"\x1f\x8b", "compressed with gzip"),
     (0, b"\xfd7zXZ\0", "compressed with xz"),
     (0, b"\x28\xb5\x2f\xfd", "compressed with zstd"),
+    (0, b"BZh", "compressed with bzip2"),
     (0, b"07070", "a cpio archive"),
     (510, b"\x55\xaa", "a partitioned disk or a kernel"),
 ];

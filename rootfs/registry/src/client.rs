@@ -1,13 +1,13 @@
 //! Connections, and which hosts may go without TLS or a proxy.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ureq::http::{Request, Response, Uri};
+use ureq::http::{Request, Response};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
+use crate::location::{host_of, is_loopback, without_port};
 use crate::reference::canonical_registry;
 use crate::{Error, Reference, Repository, Settings};
 
@@ -57,24 +57,6 @@ impl Client {
             agent.run(request)
         }
     }
-}
-
-/// With its port, unless that is the scheme's own.
-pub(crate) fn host_of(url: &Uri) -> String {
-    let host = url.host().unwrap_or_default().to_ascii_lowercase();
-    match (url.scheme_str(), url.port_u16()) {
-        (_, None) | (Some("https"), Some(443)) | (Some("http"), Some(80)) => host,
-        (_, Some(port)) => format!("{host}:{port}"),
-    }
-}
-
-pub(crate) fn is_loopback(host: &str) -> bool {
-    let name = without_port(host).trim_matches(['[', ']']);
-    name == "localhost" || name.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
-}
-
-fn without_port(host: &str) -> &str {
-    host.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')).map_or(host, |(name, _)| name)
 }
 
 #[expect(deprecated, reason = "the other provider is a C build of several minutes")]

@@ -7,7 +7,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use ureq::http::{Method, Request, StatusCode, Uri};
 
 use crate::auth::Session;
-use crate::client::{host_of, is_loopback};
+use crate::location::{self, is_loopback, is_same_origin};
 use crate::reference::DOCKER_HUB;
 use crate::retry::{Failure, asked_wait};
 use crate::{Client, Error, Mirror};
@@ -34,11 +34,19 @@ pub(crate) struct Call<'a> {
     target: &'a str,
     headers: Vec<(&'static str, &'a str)>,
     body: &'a [u8],
+    /// Whether a token for it must allow a push.
+    pushing: bool,
 }
 
 impl<'a> Call<'a> {
     pub fn new(method: Method, target: &'a str) -> Self {
-        Self { method, target, headers: Vec::new(), body: &[] }
+        let pushing = !matches!(method, Method::GET | Method::HEAD);
+        Self { method, target, headers: Vec::new(), body: &[], pushing }
+    }
+
+    /// Some registries give no token to read a repository that the push has yet to create.
+    pub fn ahead_of_push(self) -> Self {
+        Self { pushing: true, ..self }
     }
 
     pub fn header(mut self, name: &'static str, value: &'a str) -> Self {
@@ -72,7 +80,6 @@ impl Endpoint {
     /// Makes one try, and logs in if asked to. The answer may have any status.
     pub fn send(&self, call: &Call) -> Result<Response, Failure> {
         let session = || self.session.lock().unwrap_or_else(PoisonError::into_inner);
-        let pushing = !matches!(call.method, Method::GET | Method::HEAD);
         let mut logins = 0;
         loop {
             let authorization = session().header(self)?;
@@ -81,7 +88,7 @@ impl Endpoint {
             if response.status() != StatusCode::UNAUTHORIZED || !self.owns(&url) || logins == 2 {
                 return Ok(response);
             }
-            session().answer(self, response.headers(), authorization.as_deref(), pushing)?;
+            session().answer(self, response.headers(), authorization.as_deref(), call.pushing)?;
             logins += 1;
         }
     }
@@ -153,30 +160,9 @@ impl Endpoint {
         Err(self.misbehaved("it redirects without end").into())
     }
 
-    /// The address that `target` means at `base`, if it is one that this server may send us to.
     fn locate(&self, base: &Uri, target: &str) -> Result<Uri, Error> {
-        let scheme = base.scheme_str().unwrap_or("https");
-        let origin = format!("{scheme}://{}", host_of(base));
-        let url = match target {
-            _ if target.starts_with("https://") || target.starts_with("http://") => target.into(),
-            _ if target.starts_with("//") => format!("{scheme}:{target}"),
-            _ if target.starts_with('/') => format!("{origin}{target}"),
-            _ => {
-                format!("{origin}{}/{target}", base.path().rsplit_once('/').unzip().0.unwrap_or(""))
-            }
-        };
-        let url: Uri = url.parse().map_err(|_| self.misbehaved("it gave a malformed address"))?;
-        let host = host_of(&url);
-        if is_loopback(&host) && !is_loopback(&self.host) {
-            return Err(self.misbehaved(format!("it points at {host}, on this machine")));
-        }
-        if url.scheme_str() == Some("http") && !self.client.is_insecure(&host) && !self.owns(&url) {
-            return Err(self.misbehaved(format!(
-                "it points at {host} without TLS; to allow that, list the host in \
-                 WARMFORK_INSECURE_REGISTRIES"
-            )));
-        }
-        Ok(url)
+        let root = self.root(self.known_scheme())?;
+        location::resolve(&self.client, &root, base, target).map_err(|how| self.misbehaved(how))
     }
 
     fn root(&self, scheme: &str) -> Result<Uri, Error> {
@@ -265,8 +251,4 @@ impl Endpoint {
 
 pub(crate) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
-}
-
-fn is_same_origin(a: &Uri, b: &Uri) -> bool {
-    a.scheme() == b.scheme() && host_of(a) == host_of(b)
 }

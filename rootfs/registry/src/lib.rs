@@ -10,6 +10,7 @@ mod descriptor;
 mod download;
 mod endpoint;
 mod error;
+mod location;
 mod reference;
 mod repository;
 mod retry;

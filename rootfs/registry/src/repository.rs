@@ -91,10 +91,12 @@ impl Repository {
     pub fn has_blob(&self, digest: &str) -> Result<bool, Error> {
         digest_hex(digest)?;
         let path = format!("blobs/{digest}");
-        self.retry(self.attempts(), || match self.origin.send(&Call::new(Method::HEAD, &path))? {
-            response if response.status().is_success() => Ok(true),
-            response if response.status() == StatusCode::NOT_FOUND => Ok(false),
-            response => Err(self.origin.failure(response, &format!("blob {digest}"))),
+        self.retry(self.attempts(), || {
+            match self.origin.send(&Call::new(Method::HEAD, &path).ahead_of_push())? {
+                response if response.status().is_success() => Ok(true),
+                response if response.status() == StatusCode::NOT_FOUND => Ok(false),
+                response => Err(self.origin.failure(response, &format!("blob {digest}"))),
+            }
         })
     }
 

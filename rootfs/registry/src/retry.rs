@@ -53,3 +53,16 @@ pub(crate) fn asked_wait(header: &str) -> Option<Duration> {
     seconds
         .or_else(|| httpdate::parse_http_date(header).ok()?.duration_since(SystemTime::now()).ok())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date() {
+        assert_eq!(asked_wait(" 7"), Some(Duration::from_secs(7)));
+        let tomorrow = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(86_400));
+        assert!(asked_wait(&tomorrow).unwrap() > LONGEST_WAIT);
+        assert_eq!(asked_wait("Wed, 21 Oct 2015 07:28:00 GMT"), None);
+    }
+}

@@ -97,3 +97,21 @@ impl FromStr for Mirror {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mirror_is_docker_hubs_unless_it_names_a_registry() {
+        let read = |text: &str| {
+            let Mirror { registry, scheme, host, prefix } = text.parse()?;
+            Ok::<_, Error>(format!("{registry} {scheme} {host} {prefix}"))
+        };
+        assert_eq!(read("https://m.test/").unwrap(), "docker.io https m.test ");
+        assert_eq!(read("ghcr.io=http://m.test:81/gh/v2/").unwrap(), "ghcr.io http m.test:81 /gh");
+        for wrong in ["ftp://m.test", "ghcr.io=", "https://me:hunter2@m.test"] {
+            assert!(!read(wrong).unwrap_err().to_string().contains("hunter2"));
+        }
+    }
+}

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Seek};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -44,14 +44,13 @@ impl Bundle {
     }
 
     /// Reads only the headers.
-    pub fn archive(mut file: File) -> io::Result<Self> {
-        file.rewind()?;
+    pub fn archive(file: File) -> io::Result<Self> {
         let archive_length = file.metadata()?.len();
         let mut members = HashMap::new();
-        // Raw entries, as the tar crate would read a long name of any size into memory.
+        // Walked by hand, as the tar crate would read a long name of any size into memory.
         let mut extension = Extension::default();
         let mut at = 0;
-        while at < archive_length {
+        loop {
             let mut header = tar::Header::new_old();
             let cut = || invalid("it is cut short. Copy or save it again".into());
             file.read_exact_at(header.as_mut_bytes(), at).map_err(|_| cut())?;

@@ -32,6 +32,9 @@ pub(super) fn image(job: &Job, path: &Path) -> Result<Image, Error> {
     let metadata = fs::metadata(path).map_err(unreadable)?;
     if metadata.is_dir() {
         let saved = Saved { job, bundle: Bundle::folder(path).map_err(unreadable)? };
+        if saved.document("version", None).is_ok_and(|it| it.starts_with(b"Directory Transport")) {
+            return Err(job.refuse("it is in skopeo's `dir:` format. Copy it to `oci:DIR`"));
+        }
         return if is_declared(job) || saved.is_image() {
             saved.image()
         } else {
@@ -127,7 +130,9 @@ fn archive(
             return saved.image();
         }
         if saved.bundle.has("repositories") {
-            return Err(job.refuse("it has no manifest.json. Save it with Docker 1.10 or later"));
+            return Err(
+                job.refuse("it lacks a sound manifest.json. Save it with Docker 1.10 or later")
+            );
         }
     }
     let lease = job.converted(&format!("tarball {}", fingerprint.hex), |image| {
@@ -148,6 +153,7 @@ fn shows_an_image(preview: &[u8]) -> bool {
         let is_dockers_manifest = top == docker::MANIFEST && {
             let content = preview.get(entry.raw_file_position() as usize..).unwrap_or_default();
             content.trim_ascii_start().starts_with(b"[")
+                && memchr::memmem::find(content, br#""Layers""#).is_some()
         };
         top == LAYOUT_MARK
             || name.starts_with("blobs/sha256/")

@@ -89,6 +89,8 @@ fn a_choice_of_images_is_listed() {
     bench.assert_refused("./layout", "Its tags: base, v1");
     bench.assert_refused("oci:layout:v2", "no tag \"v2\". Its tags: base, v1");
     bench.assert_refused("oci:first", "index.json");
+    bench.skopeo_copy("oci:layout:v1 dir:directory");
+    bench.assert_refused("./directory", "`dir:` format");
 
     let image = save_as_docker_does(&bench)[0].clone();
     let other = json!({"Config": "absent", "RepoTags": ["other:1"], "Layers": []});
@@ -152,5 +154,6 @@ fn the_limit_holds_for_layers_and_for_a_compressed_archive() {
     bench.options.max_unpacked_bytes = Some(fs::metadata("/bin/busybox").unwrap().len() - 1);
     for source in ["oci:layout:v1", "./saved.tar", "./saved.tar.gz"] {
         bench.assert_refused(source, "past the limit");
+        bench.assert_refused(source, "--max-unpacked");
     }
 }
