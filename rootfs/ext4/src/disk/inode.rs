@@ -73,10 +73,8 @@ pub(super) fn encode(
     Ok(inode)
 }
 
-/// Signed seconds, and a word with the nanoseconds above two more bits of seconds.
+/// Seconds, and a word with the nanoseconds above two more bits of seconds. `ext4-view` takes an
+/// inode from before 1970 or just after 2038 for damaged, so such a time becomes the nearest it reads.
 fn time(attributes: &Attributes) -> (u32, u32) {
-    // fsck takes the last of the four epochs for an old kernel's way to write a time before 1970.
-    let seconds = attributes.seconds.clamp(i32::MIN.into(), (2 << 32) + i64::from(i32::MAX));
-    let epoch = (seconds - i64::from(seconds as i32)) >> 32;
-    (seconds as u32, attributes.nanoseconds << 2 | epoch as u32)
+    (attributes.seconds.clamp(0, i32::MAX.into()) as u32, attributes.nanoseconds << 2)
 }
