@@ -29,15 +29,27 @@ pub struct Args {
     /// Use the release warmfork as it was last built
     #[arg(long)]
     no_build: bool,
+    /// Measure the conversion of images instead, with no lab [default: all parts]
+    #[arg(long, value_name = "PARTS", value_parser = ["convert", "large", "rebuild"], value_delimiter = ',', num_args = 0..=1, default_missing_value = "convert,large,rebuild", conflicts_with_all = ["rungs", "engines", "measures", "peer_url", "large"])]
+    images: Option<Vec<String>>,
 }
 
 pub fn main(args: Args) -> Result<u8> {
-    let warmfork = match (args.options.peer_only, args.no_build) {
+    let only_converts =
+        args.images.as_ref().is_some_and(|parts| parts.iter().all(|part| part != "rebuild"));
+    let warmfork = match (args.options.peer_only || only_converts, args.no_build) {
         (true, _) => None,
         (_, true) => Some(cargo::last_built_warmfork().context("no release warmfork is built")?),
         (_, false) => Some(cargo::build_warmfork()?),
     };
-    let bench = Programs::build(&["--package", "warmfork-bench"])?.path("warmfork-bench")?;
+    let programs = Programs::build(&["--package", "warmfork-bench"])?;
+    if let Some(parts) = &args.images {
+        machine::ensure_programs(&[("umoci", "umoci"), ("mke2fs", "e2fsprogs")])?;
+        let mut images = Command::new(programs.path("images")?);
+        images.envs(warmfork.map(|path| ("WARMFORK_BIN", path)));
+        return images.args(parts).exit_code();
+    }
+    let bench = programs.path("warmfork-bench")?;
     let options = env::args_os().skip(2).filter(|word| !OWN_FLAGS.iter().any(|flag| word == flag));
     let results = cargo::target_dir().join("bench");
     fs::create_dir_all(&results)?;
