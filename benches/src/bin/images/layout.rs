@@ -69,10 +69,10 @@ fn descriptor(kind: &str, digest: &str, size: u64) -> Value {
 fn corpus() -> Vec<u8> {
     let mut rng = Rng::with_seed(0);
     let mut word = |_| (0..rng.usize(3..12)).map(|_| rng.u8(32..127)).collect();
-    let words: Vec<Vec<u8>> = (0..1 << 14).map(&mut word).collect();
+    let words: Vec<Vec<u8>> = (0..1 << 12).map(&mut word).collect();
     let mut corpus = Vec::new();
     while corpus.len() < CORPUS_BYTES {
-        let rarity = rng.u32(3..=14);
+        let rarity = rng.u32(3..=12);
         corpus.extend(&words[rng.usize(..1 << rarity)]);
     }
     corpus

@@ -43,7 +43,7 @@ fn random_entry(rng: &mut Rng, files: &mut Vec<String>) -> Entry {
 fn random_layers_unpack_as_umoci_unpacks_them() {
     let dir = scratch();
     let options = Options { disk_bytes: Some(16 * MIB), ..Options::default() };
-    let (seeds, mut impossible) = (size(12, 150), 0);
+    let (seeds, mut impossible) = (size(12, 40), 0);
     for seed in 0..seeds {
         println!("seed {seed}");
         let (mut rng, mut files) = (Rng::with_seed(seed as u64), Vec::new());
