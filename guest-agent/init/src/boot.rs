@@ -22,6 +22,8 @@ pub fn prepare_guest() -> Result<()> {
     switch_root()?;
     mount_kernel_filesystems()?;
     fs::create_dir_all(AGENT_DIR)?;
+    // The runner keeps a script there, as whatever user it runs.
+    rustix::fs::chmod(AGENT_DIR, rustix::fs::Mode::from_raw_mode(0o1777))?;
     crate::quiet::configure();
     raise_loopback().context("bringing up the loopback interface")?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(65536), maximum: Some(1 << 20) })?;

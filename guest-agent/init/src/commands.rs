@@ -1,5 +1,6 @@
 //! Commands that run for an `Exec` call.
 
+use std::io;
 use std::os::fd::BorrowedFd;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
@@ -29,26 +30,22 @@ struct Command {
 }
 
 impl Commands {
-    pub fn start(
+    /// Sees a process to its end, or tells why `program` did not start.
+    pub fn watch(
         &mut self,
         caller: Caller,
-        argv: &[String],
+        (program, started): (&str, io::Result<Process>),
         limits: Limits,
-        sandbox_id: &str,
-        workload: &mut Workload,
         host: &mut Host,
     ) {
         let capture = Capture::new(caller, limits.output_bytes);
-        match Process::spawn(argv, sandbox_id, &[], workload) {
+        match started {
             Ok(process) => {
                 let deadline = Instant::now() + limits.timeout;
                 let grace = limits.grace;
                 self.running.push(Command { process, capture, deadline, grace, killed: false });
             }
-            Err(error) => {
-                let program = argv.first().map_or("", String::as_str);
-                capture.finish(host, not_started(program, &error), Duration::ZERO, false);
-            }
+            Err(error) => capture.finish(host, not_started(program, &error), Duration::ZERO, false),
         }
     }
 
@@ -70,8 +67,8 @@ impl Commands {
     }
 
     /// Keeps reading, and dropping, whatever is still written to `pipes`.
-    pub fn abandon(&mut self, pipes: OutputPipes) {
-        self.abandoned.extend(Some(pipes).filter(OutputPipes::is_open));
+    pub fn abandon(&mut self, pipes: impl Into<Option<OutputPipes>>) {
+        self.abandoned.extend(pipes.into().filter(OutputPipes::is_open));
     }
 
     pub fn reaped(

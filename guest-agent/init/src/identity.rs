@@ -51,10 +51,6 @@ impl Identity {
         })
     }
 
-    pub fn sandbox_id(&self) -> &str {
-        &self.sandbox_id
-    }
-
     pub fn renew(&mut self, renewal: &Renewal) -> Result<()> {
         if let Some(random) = &self.random {
             set_clock(renewal.now)?;

@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Pid;
 use warmfork_protocol::{
-    Ending, Exception, Limits, MAX_CALLBACKS_IN_FLIGHT, Program, Renewal, Reply, Status, Stream,
+    Ending, Exception, Limits, MAX_CALLBACKS_IN_FLIGHT, Program, Reply, Status, Stream,
 };
 
+use crate::environment::Environment;
 use crate::host::{Caller, Host};
 use crate::lane::{self, Message};
 use crate::output::{Capture, OutputPipes};
@@ -81,12 +82,12 @@ impl Interpreter {
         &mut self,
         caller: Caller,
         preload: Vec<String>,
-        sandbox_id: &str,
+        environment: &Environment,
         workload: &mut Workload,
         host: &mut Host,
     ) {
         self.preload = preload;
-        match self.start(Some(caller), sandbox_id, workload) {
+        match self.start(Some(caller), environment, workload) {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::NotFound && self.preload.is_empty() => {
                 host.reply(caller, Reply::Status(self.status()));
@@ -101,12 +102,12 @@ impl Interpreter {
         &mut self,
         caller: Caller,
         (program, limits): (Program, Limits),
-        sandbox_id: &str,
+        environment: &Environment,
         workload: &mut Workload,
         host: &mut Host,
     ) {
         if self.runner.is_none()
-            && let Err(error) = self.start(None, sandbox_id, workload)
+            && let Err(error) = self.start(None, environment, workload)
         {
             let ending = not_started("python3", &error);
             return Capture::new(caller, 0).finish(host, ending, Duration::ZERO, false);
@@ -120,12 +121,23 @@ impl Interpreter {
         }
     }
 
-    pub fn renew(&mut self, caller: Caller, renewal: &Renewal, host: &mut Host) {
+    pub fn renew(
+        &mut self,
+        caller: Caller,
+        (entropy, variables): (Option<[u8; 32]>, &[(String, String)]),
+        host: &mut Host,
+    ) {
         if self.runner.is_none() {
             return host.reply(caller, Reply::Done);
         }
-        let entropy = renewal.interpreter_entropy.as_ref().map_or(&[][..], |bytes| bytes);
-        self.dispatch(lane::RENEW, &[entropy, renewal.sandbox_id.as_bytes()], Work::Renew(caller));
+        let mut fields = vec![entropy.as_ref().map_or(&[][..], |bytes| bytes)];
+        fields.extend(variables.iter().flat_map(|(name, text)| [name.as_bytes(), text.as_bytes()]));
+        self.dispatch(lane::RENEW, &fields, Work::Renew(caller));
+    }
+
+    /// Returns the pipes that it leaves.
+    pub fn end(self, workload: &mut Workload) -> Option<OutputPipes> {
+        Some(self.runner?.process.end(workload))
     }
 
     pub fn answer(&mut self, caller: Caller, number: u64, reply: &[u8]) {
@@ -269,11 +281,11 @@ impl Interpreter {
     fn start(
         &mut self,
         caller: Option<Caller>,
-        sandbox_id: &str,
+        environment: &Environment,
         workload: &mut Workload,
     ) -> io::Result<()> {
         if self.runner.is_none() {
-            self.runner = Some(Runner::spawn(sandbox_id, workload)?);
+            self.runner = Some(Runner::spawn(environment, workload)?);
         }
         let preload = self.preload.clone();
         let modules: Vec<_> = preload.iter().map(String::as_bytes).collect();

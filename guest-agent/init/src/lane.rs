@@ -19,7 +19,7 @@ const MAX_BODY_BYTES: usize = MAX_CALLBACK_BYTES + 64;
 pub const WARM: u8 = 1;
 /// To the runner. Fields: source, file name, context, output limit, whether it is the last.
 pub const EVAL: u8 = 2;
-/// To the runner. Fields: entropy, sandbox id.
+/// To the runner. Fields: entropy, then the name and the value of each variable to set.
 pub const RENEW: u8 = 3;
 /// To the runner, on the side lane, with the ticket of the call to interrupt; and its echo.
 pub const INTERRUPT: u8 = 4;
@@ -59,7 +59,7 @@ impl Message {
     /// What a `DONE` says after `WARM`.
     pub fn status(&self) -> Status {
         let version = |index| Some(self.text(index)).filter(|text| !text.is_empty());
-        Status { python_version: version(0), numpy_version: version(1) }
+        Status { python_version: version(0), numpy_version: version(1), has_evaluator: false }
     }
 }
 

@@ -5,15 +5,21 @@
 mod agent;
 mod boot;
 mod commands;
+mod edits;
+mod environment;
+mod evaluator;
 mod host;
 mod identity;
 mod interpreter;
 mod lane;
 mod output;
 mod parent;
+mod probe;
 mod process;
 mod quiet;
 mod runner;
+mod service;
+mod user;
 mod workload;
 
 use std::convert::Infallible;

@@ -54,13 +54,14 @@ impl OutputPipes {
 /// One call's output.
 pub struct Capture {
     pub caller: Caller,
+    pub is_value_json: bool,
     room: [usize; 3],
     truncated: Vec<Stream>,
 }
 
 impl Capture {
     pub fn new(caller: Caller, limit: u32) -> Self {
-        Self { caller, room: [limit as usize; 3], truncated: Vec::new() }
+        Self { caller, is_value_json: false, room: [limit as usize; 3], truncated: Vec::new() }
     }
 
     pub fn forward(&mut self, host: &mut Host, stream: Stream, bytes: &[u8]) {
@@ -81,6 +82,7 @@ impl Capture {
             cpu_time,
             truncated: self.truncated,
             interpreter_restarted: restarted,
+            is_value_json: self.is_value_json,
         };
         host.reply(self.caller, Reply::Finished(finished));
     }

@@ -3,19 +3,19 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::{io, mem, ptr};
 
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::Pid;
+use rustix::process::{Gid, Pid, Uid};
+use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use warmfork_protocol::Ending;
 
+use crate::environment::Surroundings;
 use crate::output::OutputPipes;
 use crate::workload::{Job, Workload};
 
-const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Above any number that a child's descriptors are moved to.
 const SPARE_DESCRIPTOR: libc::c_int = 10;
 
@@ -24,38 +24,51 @@ pub struct Process {
     pub job: Job,
     pub pipes: OutputPipes,
     program: String,
-    /// Holds an `errno` if `execve` failed. Read after the exit, since a frozen child cannot write.
+    /// Says why, if it did not start. Read after the exit, since a frozen child cannot write.
     exec_error: Option<OwnedFd>,
 }
 
 impl Process {
-    /// Starts `argv` as root in `/`, with `extra` as its descriptors from 3 on.
+    /// Starts `argv`. Its input is `stdin`, or else empty, and `extra` are its descriptors from 3 on.
     pub fn spawn(
         argv: &[String],
-        sandbox_id: &str,
-        extra: &[BorrowedFd<'_>],
+        surroundings: &Surroundings,
+        (stdin, extra): (Option<OwnedFd>, &[BorrowedFd<'_>]),
         workload: &mut Workload,
     ) -> io::Result<Self> {
         let program = argv.first().ok_or(io::ErrorKind::InvalidInput)?;
-        let path = CString::new(find_program(program).ok_or(rustix::io::Errno::NOENT)?)?;
-        let arguments = CStrings::new(argv.iter().cloned())?;
-        let environment = CStrings::new(environment(sandbox_id))?;
-        let stdin = File::open("/dev/null")?;
-        let (pipes, [stdout, stderr]) = OutputPipes::new()?;
-        let (exec_error, error_writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        let descriptors = [&[stdin.as_fd(), stdout.as_fd(), stderr.as_fd()], extra].concat();
+        let path = surroundings.find_program(program).ok_or(rustix::io::Errno::NOENT)?;
+        let (path, arguments) = (CString::new(path)?, CStrings::new(argv.iter().cloned())?);
+        let variables = surroundings.variables.iter().map(|(name, text)| format!("{name}={text}"));
+        let variables = CStrings::new(variables)?;
+        let stdin = stdin.map_or_else(|| File::open("/dev/null").map(Into::into), Ok)?;
+        Self::fork(program, workload, |[stdout, stderr]| {
+            enter(surroundings, [stdout, stderr])?;
+            let descriptors = [&[stdin.as_fd(), stdout, stderr], extra].concat();
+            Err(become_program(&path, &arguments, &variables, &descriptors))
+        })
+    }
 
+    /// Runs `work` in a copy of the agent, with its output's pipes. It gives the exit status.
+    pub fn fork(
+        name: &str,
+        workload: &mut Workload,
+        work: impl FnOnce([BorrowedFd<'_>; 2]) -> io::Result<i32>,
+    ) -> io::Result<Self> {
+        let (pipes, writers) = OutputPipes::new()?;
+        let (exec_error, error_writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         let mut job = workload.new_job()?;
         match job.fork() {
             Ok(Some(pid)) => {
-                Ok(Self { pid, job, pipes, program: program.clone(), exec_error: Some(exec_error) })
+                Ok(Self { pid, job, pipes, program: name.into(), exec_error: Some(exec_error) })
             }
             Ok(None) => {
-                let error = become_program(&path, &arguments, &environment, &descriptors);
-                let errno = error.raw_os_error().unwrap_or(libc::EINVAL);
-                let _ = rustix::io::write(&error_writer, &errno.to_ne_bytes());
+                let status = work(writers.each_ref().map(AsFd::as_fd)).unwrap_or_else(|error| {
+                    let _ = rustix::io::write(&error_writer, error.to_string().as_bytes());
+                    127
+                });
                 // SAFETY: `_exit` runs nothing of the agent's, whose copy this process is.
-                unsafe { libc::_exit(127) }
+                unsafe { libc::_exit(status) }
             }
             Err(error) => {
                 workload.retire(job);
@@ -69,11 +82,18 @@ impl Process {
         Self { pid, job, pipes, program: String::new(), exec_error: None }
     }
 
+    /// Kills all that it started, and returns the pipes that it leaves.
+    pub fn end(self, workload: &mut Workload) -> OutputPipes {
+        self.job.kill();
+        workload.retire(self.job);
+        self.pipes
+    }
+
     pub fn ending(&self, status: ExitStatus) -> Ending {
-        let mut errno = [0; 4];
-        if self.exec_error.iter().any(|pipe| rustix::io::read(pipe, &mut errno) == Ok(4)) {
-            let error = io::Error::from_raw_os_error(i32::from_ne_bytes(errno));
-            return not_started(&self.program, &error);
+        let mut reason = [0; 512];
+        let read = self.exec_error.as_ref().map(|pipe| rustix::io::read(pipe, &mut reason));
+        if let Some(Ok(length @ 1..)) = read {
+            return not_started(&self.program, &String::from_utf8_lossy(&reason[..length]));
         }
         match plain_ending(status) {
             Ending::Exited(0) => Ending::Exited(0),
@@ -89,19 +109,9 @@ pub fn plain_ending(status: ExitStatus) -> Ending {
     status.code().map_or(signaled, Ending::Exited)
 }
 
-pub fn not_started(program: &str, error: &io::Error) -> Ending {
+pub fn not_started(program: &str, error: &impl std::fmt::Display) -> Ending {
     let name: String = program.chars().take(256).collect();
     Ending::NotStarted(format!("cannot run {name:?}: {error}"))
-}
-
-pub fn find_program(name: &str) -> Option<String> {
-    if name.contains('/') {
-        return Some(name.to_owned());
-    }
-    SEARCH_PATH.split(':').map(|directory| format!("{directory}/{name}")).find(|path| {
-        std::fs::metadata(path)
-            .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-    })
 }
 
 /// A descriptor that is readable when a child has exited.
@@ -135,14 +145,18 @@ pub fn set_real_time(real_time: bool) -> io::Result<()> {
     }
 }
 
-pub fn environment(sandbox_id: &str) -> [String; 5] {
-    [
-        format!("PATH={SEARCH_PATH}"),
-        "HOME=/root".into(),
-        "LANG=C.UTF-8".into(),
-        format!("HOSTNAME={sandbox_id}"),
-        format!("WARMFORK_SANDBOX_ID={sandbox_id}"),
-    ]
+fn enter(surroundings: &Surroundings, output: [BorrowedFd<'_>; 2]) -> io::Result<()> {
+    if let Some(user) = &surroundings.user {
+        let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+        // Or it could not open `/dev/stdout`.
+        output.into_iter().try_for_each(|pipe| rustix::fs::fchown(pipe, Some(uid), Some(gid)))?;
+        set_thread_groups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+        set_thread_res_gid(gid, gid, gid)?;
+        set_thread_res_uid(uid, uid, uid)?;
+    }
+    let workdir = &surroundings.workdir;
+    std::env::set_current_dir(workdir)
+        .map_err(|error| io::Error::other(format!("cannot enter {workdir}: {error}")))
 }
 
 fn become_program(

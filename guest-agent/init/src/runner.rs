@@ -4,8 +4,9 @@ use std::io;
 use std::os::fd::AsFd;
 
 use crate::boot::AGENT_DIR;
+use crate::environment::{Environment, Surroundings};
 use crate::lane::{Broken, Lane, Message};
-use crate::process::{Process, find_program};
+use crate::process::Process;
 use crate::workload::Workload;
 
 const MODULES: [(&str, &str); 2] = [
@@ -26,8 +27,12 @@ pub struct Runner {
 }
 
 /// Writes the runner's modules where Python can run them, and finds that Python.
-pub fn install() -> io::Result<String> {
-    let python = find_program("python3").or_else(|| find_program("python"));
+pub fn install(surroundings: &Surroundings) -> io::Result<String> {
+    let is_third = |path: &String| {
+        std::fs::canonicalize(path).is_ok_and(|real| !real.to_string_lossy().contains("python2"))
+    };
+    let python = surroundings.find_program("python3");
+    let python = python.or_else(|| surroundings.find_program("python").filter(is_third));
     let missing = || io::Error::new(io::ErrorKind::NotFound, "the image has no Python");
     for (name, source) in MODULES {
         std::fs::write(format!("{AGENT_DIR}/{name}"), source)?;
@@ -36,11 +41,12 @@ pub fn install() -> io::Result<String> {
 }
 
 impl Runner {
-    pub fn spawn(sandbox_id: &str, workload: &mut Workload) -> io::Result<Self> {
-        let argv = [install()?, format!("{AGENT_DIR}/runner.py")];
+    pub fn spawn(environment: &Environment, workload: &mut Workload) -> io::Result<Self> {
+        let surroundings = environment.surroundings(&Default::default())?;
+        let argv = [install(&surroundings)?, format!("{AGENT_DIR}/runner.py")];
         let ((main, main_end), (side, side_end)) = (Lane::new()?, Lane::new()?);
-        let process =
-            Process::spawn(&argv, sandbox_id, &[main_end.as_fd(), side_end.as_fd()], workload)?;
+        let lanes = [main_end.as_fd(), side_end.as_fd()];
+        let process = Process::spawn(&argv, &surroundings, (None, &lanes), workload)?;
         Ok(Self::new(process, [main, side]))
     }
 

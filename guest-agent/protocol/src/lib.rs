@@ -6,17 +6,21 @@
 //! one other [`Reply`]. Outside a VM the connection is a Unix socket that a [`parent`] is handed.
 
 mod channel;
+mod edit;
 mod link;
 mod message;
 pub mod parent;
+mod walk;
 
 pub use channel::{Channel, MAX_DESCRIPTORS};
+pub use edit::{Change, EDIT_BATCH_BYTES, Edit, next_batch};
 pub use link::{Incoming, Link, LinkError};
 pub use message::*;
+pub use walk::Walk;
 
 /// Agents live on inside snapshots, so a version's encoding never changes: variants may be added
 /// at the end of an enum, and anything else takes a new version.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 /// Where the agent listens.
 pub const VSOCK_PORT: u32 = 52;
 /// The largest encoded call.
@@ -31,3 +35,5 @@ pub const MAX_CALLBACKS_IN_FLIGHT: usize = 16;
 pub const MAX_CHUNK_BYTES: usize = 32 << 10;
 /// What the agent prints to the console once it listens.
 pub const READY_LINE: &str = "warmfork-agent: listening";
+/// `PATH`, unless a setting has one.
+pub const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

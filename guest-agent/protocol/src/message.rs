@@ -1,8 +1,11 @@
 //! What the two sides say to each other.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+use crate::Edit;
 
 /// Chosen by the host, and unique within a session.
 pub type CallId = u64;
@@ -20,8 +23,8 @@ pub enum Request {
     /// Starts the Python interpreter, if the image has one, and imports these modules into it.
     /// Answered by [`Reply::Status`].
     Warm { preload: Vec<String> },
-    /// Answered by [`Reply::Finished`].
-    Exec { argv: Vec<String>, limits: Limits },
+    /// Runs a command, with `setting` laid over the sandbox's. Answered by [`Reply::Finished`].
+    Exec { argv: Vec<String>, limits: Limits, setting: Setting },
     /// Answered by [`Reply::Finished`].
     Eval { program: Program, limits: Limits },
     /// Stops all user code ahead of a snapshot, so that none runs in a child before its renewal.
@@ -40,6 +43,34 @@ pub enum Request {
         #[serde(with = "serde_bytes")]
         reply: Vec<u8>,
     },
+    /// Replaces the sandbox's setting. If that changes it, an interpreter that runs is ended.
+    Configure(Setting),
+    /// Starts the process that takes evals in place of Python: the one that the image names in
+    /// forkd's way, or else, if `wants_node`, Node with these modules. Answered by [`Reply::Status`].
+    StartEvaluator { wants_node: bool, preload: Vec<String> },
+    /// Starts the one command that runs in the background, with its output kept.
+    StartService { argv: Vec<String> },
+    /// Asks that command to end, or kills all that it started.
+    StopService { is_forced: bool },
+    /// Answered by [`Reply::Service`].
+    WatchService,
+    /// Connects to a port of the guest's own, and gets `http_target` if there is one. Answered by
+    /// [`Reply::Finished`], as if it were a command.
+    Probe { port: u16, http_target: Option<String>, limits: Limits },
+    /// Changes files. What it makes belongs to `owner`, or else to root.
+    Edit { edits: Vec<Edit>, owner: Option<String> },
+    /// Outside a VM, ends all user code, and tells of some more files that differ from the image.
+    /// Answered by [`Reply::Edits`], which is empty at the end.
+    NextEdits,
+}
+
+/// How programs are started. The default is as root, in `/`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Setting {
+    pub env: BTreeMap<String, String>,
+    pub workdir: Option<String>,
+    /// A name or a number, and perhaps `:` and a group's.
+    pub user: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -77,6 +108,8 @@ pub struct Renewal {
     pub now: Duration,
     /// A bound on all user code together, below the guest's size.
     pub memory_limit_bytes: Option<u64>,
+    /// Added to the sandbox's setting.
+    pub env: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -99,12 +132,28 @@ pub enum Reply {
         #[serde(with = "serde_bytes")]
         request: Vec<u8>,
     },
+    Service(ServiceState),
+    Edits(Vec<Edit>),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct ServiceState {
+    /// How its first process ended.
+    pub ending: Option<Ending>,
+    /// Whether any of its processes is left.
+    pub is_running: bool,
+    pub cpu_time: Duration,
+    /// The end of what it has printed since it was last asked.
+    #[serde(with = "serde_bytes")]
+    pub log: Vec<u8>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     pub python_version: Option<String>,
     pub numpy_version: Option<String>,
+    /// Whether an evaluator takes the evals, which are then JavaScript.
+    pub has_evaluator: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,6 +172,8 @@ pub struct Finished {
     pub truncated: Vec<Stream>,
     /// The interpreter and its names were lost, during this call or since the last one.
     pub interpreter_restarted: bool,
+    /// The value is an evaluator's JSON, and not a `repr`.
+    pub is_value_json: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Setting;
+
 pub const LAUNCH_ARGUMENT: &str = "launch";
 /// Who a root's sandboxes are on the host. Limits on processes do not bind root itself.
 pub const UNPRIVILEGED_ID: u32 = 0x6fff_ffff;
@@ -31,4 +33,6 @@ pub enum Order {
     Fork { memory_bytes: u64 },
     /// Forks the parent itself. The copy takes its orders from the channel sent.
     Layer,
+    /// Comes before all others. Where it `is_for_build`, its sandboxes can tell their edits.
+    Configure { setting: Setting, is_for_build: bool },
 }

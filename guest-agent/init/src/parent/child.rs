@@ -14,11 +14,11 @@ use rustix::thread::{
     CapabilitySet, CapabilitySets, UnshareFlags, set_capabilities, unshare_unsafe,
 };
 
-use super::{Forker, clone, enter_root, make_read_only, map_root, set_child_signal};
+use super::{Forker, clone, enter_root, make_read_only, map_ids, set_child_signal};
 use crate::agent::Agent;
 use crate::boot::{AGENT_DIR, mount_at, raise_loopback};
+use crate::edits::Written;
 use crate::host::Host;
-use crate::identity::Identity;
 use crate::interpreter::Interpreter;
 use crate::process::Process;
 use crate::runner::Runner;
@@ -44,12 +44,15 @@ pub(super) fn spawn(forker: &Forker, connection: OwnedFd, memory_bytes: u64) -> 
 
 fn run(forker: &Forker, connection: OwnedFd, memory_bytes: u64) -> Result<Infallible> {
     set_child_signal(libc::SIG_DFL);
-    build_root(memory_bytes)?;
+    let written = build_root(memory_bytes, forker.is_for_build)?;
+    if forker.environment.setting.workdir.is_some() {
+        forker.environment.make_workdir()?;
+    }
     raise_loopback().context("bringing up the loopback interface")?;
     // SAFETY: the descriptor table is not among what is unshared.
     unsafe { unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWUTS) }
         .map_err(io::Error::from)
-        .and_then(|()| map_root("self", 0, 0))
+        .and_then(|()| map_ids("self", forker.ids, (0, 0)))
         .context("making a sandbox's user namespace")?;
     seccompiler::apply_filter(&forker.filters.sandbox).context("installing the seccomp filter")?;
 
@@ -66,8 +69,9 @@ fn run(forker: &Forker, connection: OwnedFd, memory_bytes: u64) -> Result<Infall
     }
     let interpreter = Interpreter::forked(runner, forker.preload.clone(), forker.status.clone());
     rustix::io::ioctl_fionbio(&connection, true)?;
-    let agent =
-        Agent::new(Host::over(Some(connection)), Identity::new(false)?, workload, interpreter)?;
+    let (host, environment) = (Host::over(Some(connection)), forker.environment.clone());
+    let mut agent = Agent::new(host, environment, workload, interpreter)?;
+    agent.written = written;
 
     // No way back to the parent may outlast this point.
     for inherited in forker.zygote.iter().map(AsFd::as_fd).chain([forker.orders.as_fd()]) {
@@ -81,7 +85,7 @@ fn run(forker: &Forker, connection: OwnedFd, memory_bytes: u64) -> Result<Infall
 }
 
 /// The image, with all that is written to it kept in the sandbox's own memory.
-fn build_root(memory_bytes: u64) -> Result<()> {
+fn build_root(memory_bytes: u64, is_for_build: bool) -> Result<Option<Written>> {
     let inert = MountFlags::NOSUID | MountFlags::NODEV;
     let size = CString::new(format!("mode=755,size={memory_bytes},nr_inodes={MAX_FILES}"))?;
     mount_at("/tmp", "tmpfs", inert, &size)?;
@@ -110,7 +114,8 @@ fn build_root(memory_bytes: u64) -> Result<()> {
             Err(error) => return Err(error).context(format!("masking /{file}")),
         }
     }
-    enter_root()
+    let written = is_for_build.then(|| Written::open("/tmp/upper")).transpose()?;
+    enter_root().map(|()| written)
 }
 
 /// With `no_new_privs`, which a seccomp filter sets, no later `exec` brings any back.

@@ -16,7 +16,7 @@ use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use warmfork_protocol::Channel;
 use warmfork_protocol::parent::{Setup, UNPRIVILEGED_ID};
 
-use super::{ORDERS, clone, container, enter_root, make_read_only, map_root, orders};
+use super::{ORDERS, clone, container, enter_root, make_read_only, map_ids, orders};
 use crate::boot::{link_descriptors, mount_at};
 
 /// In the parent's own mount namespace, where the image and the runtime's bundle are put.
@@ -62,7 +62,7 @@ pub fn launch() -> Result<Infallible> {
         stage_image(setup.tree.is_some())?;
         return runtime.map_or_else(enter_image, container::start);
     };
-    map_root(&pid.to_string(), uid, gid).context("mapping the user into its namespace")?;
+    map_ids(&pid.to_string(), (0, 0), (uid, gid)).context("mapping the user into its namespace")?;
     lifeline.write_all(b"\0")?;
     // SAFETY: nothing in this process uses it again. Held open, it would hide the forker's end.
     unsafe { libc::close(ORDERS) };

@@ -25,11 +25,13 @@ use rustix::io::retry_on_intr;
 use rustix::mount::MountFlags;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
 use warmfork_protocol::parent::Order;
-use warmfork_protocol::{Channel, Status};
+use warmfork_protocol::{Channel, Setting, Status};
 
 use self::seccomp::Filters;
 use self::zygote::Zygote;
 use crate::boot::{AGENT_DIR, mount_at};
+use crate::environment::Environment;
+use crate::user::User;
 
 /// Starts the forker, in a root that an OCI runtime has made.
 pub const SERVE_ARGUMENT: &str = "serve";
@@ -43,6 +45,10 @@ struct Forker {
     zygote: Option<Zygote>,
     preload: Vec<String>,
     status: Status,
+    environment: Environment,
+    /// The uid and the gid of each sandbox's one user.
+    ids: (u32, u32),
+    is_for_build: bool,
 }
 
 /// Takes orders until their channel ends.
@@ -67,8 +73,9 @@ pub fn serve() -> Result<Infallible> {
     set_child_signal(libc::SIG_IGN);
     let filters = Filters::compile()?;
     seccompiler::apply_filter(&filters.parent).context("installing the seccomp filter")?;
-    let (preload, status) = Default::default();
-    Forker { orders, filters, zygote: None, preload, status }.run()
+    let environment = Environment { sandbox_id: "parent".into(), ..Environment::default() };
+    let (zygote, preload, status, ids, is_for_build) = Default::default();
+    Forker { orders, filters, zygote, preload, status, environment, ids, is_for_build }.run()
 }
 
 impl Forker {
@@ -84,6 +91,10 @@ impl Forker {
             let Some((order, mut files)) = self.orders.receive()? else { std::process::exit(0) };
             let file = files.pop().context("a descriptor is missing");
             let outcome = match order {
+                Order::Configure { setting, is_for_build } => {
+                    self.is_for_build = is_for_build;
+                    self.configure(setting).map(|()| None)
+                }
                 Order::Warm { preload } => self.warm(preload).map(|()| None),
                 Order::Fork { memory_bytes } => file
                     .and_then(|connection| child::spawn(&self, connection, memory_bytes))
@@ -100,9 +111,17 @@ impl Forker {
         }
     }
 
+    fn configure(&mut self, setting: Setting) -> Result<()> {
+        let user = setting.user.as_deref().map(User::find).transpose()?;
+        self.ids = user.map_or((0, 0), |user| (user.uid, user.gid));
+        self.environment.setting = setting;
+        Ok(())
+    }
+
     fn warm(&mut self, preload: Vec<String>) -> Result<()> {
         if self.zygote.is_none() {
-            match Zygote::spawn(&self.filters.sandbox) {
+            let surroundings = self.environment.surroundings(&Setting::default())?;
+            match Zygote::spawn(&self.filters.sandbox, &surroundings) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound && preload.is_empty() => {}
                 spawned => self.zygote = Some(spawned.context("cannot start Python")?),
             }
@@ -151,11 +170,11 @@ fn set_child_signal(disposition: libc::sighandler_t) {
     unsafe { libc::signal(libc::SIGCHLD, disposition) };
 }
 
-/// Makes root in the user namespace of `process` stand for these ids outside it.
-fn map_root(process: &str, uid: u32, gid: u32) -> io::Result<()> {
+/// Makes one uid and one gid in the user namespace of `process` stand for those `outside` it.
+fn map_ids(process: &str, inside: (u32, u32), outside: (u32, u32)) -> io::Result<()> {
     fs::write(format!("/proc/{process}/setgroups"), "deny")?;
-    fs::write(format!("/proc/{process}/uid_map"), format!("0 {uid} 1"))?;
-    fs::write(format!("/proc/{process}/gid_map"), format!("0 {gid} 1"))
+    fs::write(format!("/proc/{process}/uid_map"), format!("{} {} 1", inside.0, outside.0))?;
+    fs::write(format!("/proc/{process}/gid_map"), format!("{} {} 1", inside.1, outside.1))
 }
 
 /// Makes the working directory the root, and lets go of the old one.

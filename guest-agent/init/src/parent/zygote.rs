@@ -5,6 +5,7 @@ use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -16,9 +17,10 @@ use seccompiler::BpfProgram;
 use warmfork_protocol::{Channel, Status};
 
 use crate::boot::AGENT_DIR;
+use crate::environment::Surroundings;
 use crate::lane::{self, Lane};
 use crate::output::OutputPipes;
-use crate::{process, runner};
+use crate::runner;
 
 /// Descriptors: the agent's pidfd, the pipe for notices, and the runner's first five.
 const FORK: u8 = 10;
@@ -38,18 +40,20 @@ pub struct Forked {
 
 impl Zygote {
     /// Each of its runners installs `filter`.
-    pub fn spawn(filter: &BpfProgram) -> io::Result<Self> {
-        let (python, script) = (runner::install()?, format!("{AGENT_DIR}/zygote.py"));
+    pub fn spawn(filter: &BpfProgram, surroundings: &Surroundings) -> io::Result<Self> {
+        let (python, script) = (runner::install(surroundings)?, format!("{AGENT_DIR}/zygote.py"));
         fs::write(&script, include_str!("../python/zygote.py"))?;
         let bytes = filter.iter().flat_map(|it| {
             [&it.code.to_ne_bytes()[..], &[it.jt, it.jf], &it.k.to_ne_bytes()].concat()
         });
         fs::write(format!("{AGENT_DIR}/filter.bpf"), bytes.collect::<Vec<_>>())?;
         let (orders, far_end) = Channel::pair()?;
-        let environment = process::environment("parent");
+        let Surroundings { variables, workdir, .. } = surroundings;
         let mut command = Command::new(python);
-        command.arg(script).stdin(far_end.as_fd().try_clone_to_owned()?).env_clear();
-        command.envs(environment.iter().filter_map(|setting| setting.split_once('=')));
+        command.args([&script, workdir]).stdin(far_end.as_fd().try_clone_to_owned()?);
+        // Only a sandbox can make a working directory that the image lacks.
+        command.current_dir(if Path::new(workdir).is_dir() { workdir } else { "/" });
+        command.env_clear().envs(variables);
         let heed_children = || {
             super::set_child_signal(libc::SIG_DFL);
             Ok(())

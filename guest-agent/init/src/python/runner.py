@@ -146,6 +146,8 @@ class NumpySeeder:
 
 def warm(ticket: int, modules: list[bytes]) -> bytes:
     names = user_module.__dict__
+    # A build's steps may have added modules since this process started.
+    importlib.invalidate_caches()
     if importlib.util.find_spec("numpy"):
         names["numpy"] = names["np"] = importlib.import_module("numpy")
         importlib.import_module("numpy.random")
@@ -160,8 +162,9 @@ def warm(ticket: int, modules: list[bytes]) -> bytes:
 
 
 def renew(ticket: int, fields: list[bytes]) -> bytes:
-    entropy, sandbox_id = fields
-    os.environb[b"HOSTNAME"] = os.environb[b"WARMFORK_SANDBOX_ID"] = sandbox_id
+    entropy = fields[0]
+    for at in range(1, len(fields), 2):
+        os.environb[fields[at]] = fields[at + 1]
     if entropy:
         random.seed(int.from_bytes(entropy[:16], "little"))
         if not numpy_seeders and "numpy.random" in sys.modules:

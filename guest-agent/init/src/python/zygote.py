@@ -44,7 +44,8 @@ def check(result: int) -> None:
 
 
 class Zygote:
-    def __init__(self, instructions: bytes) -> None:
+    def __init__(self, instructions: bytes, workdir: str) -> None:
+        self.workdir = workdir
         self.orders = socket.socket(fileno=0)
         self.poller = select.poll()
         self.poller.register(0, select.POLLIN)
@@ -144,6 +145,7 @@ class Zygote:
         check(self.capset(*self.no_capabilities))
         check(self.prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, self.filter))
         os.setsid()
+        os.chdir(self.workdir)
         # `fork` has reseeded it, which is the renewal's to decide.
         random.setstate(self.random_state)
         self.orders.detach()
@@ -177,7 +179,7 @@ def rehearse() -> None:
     """Take the path that each child will take, so that no child has to prepare it."""
     context = b'{"vars": {}, "async": [], "sync": [], "token": ""}'
     for _ in range(REHEARSALS):
-        runner.answer(runner.RENEW, 1, [os.urandom(32), b"parent"])
+        runner.answer(runner.RENEW, 1, [os.urandom(32), b"HOSTNAME", os.environb[b"HOSTNAME"]])
         for file_name in b"", b"<string>":
             runner.answer(runner.EVAL, 1, [b"0", file_name, context, bytes(4), b""])
     sys.argv[0] = "-c"
@@ -185,7 +187,7 @@ def rehearse() -> None:
 
 if __name__ == "__main__":
     with open(os.path.join(os.path.dirname(__file__), "filter.bpf"), "rb") as compiled:
-        zygote = Zygote(compiled.read())
+        zygote = Zygote(compiled.read(), sys.argv[1])
     runner.prepare()
     # A user's module may have this name.
     del sys.modules["runner"]

@@ -1,4 +1,6 @@
-//! The event loop, and what each request does.
+//! The event loop.
+
+mod requests;
 
 use std::convert::Infallible;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -7,15 +9,17 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::process::getpid;
-use warmfork_protocol::{Renewal, Reply, Request};
 
 use crate::commands::Commands;
-use crate::host::{Caller, Host};
-use crate::identity::{Identity, set_clock};
+use crate::edits::Written;
+use crate::environment::Environment;
+use crate::evaluator::Evaluator;
+use crate::host::Host;
+use crate::identity::Identity;
 use crate::interpreter::Interpreter;
 use crate::process;
-use crate::quiet::{self, Gathered};
+use crate::quiet::Gathered;
+use crate::service::Service;
 use crate::workload::Workload;
 
 pub struct Agent {
@@ -25,6 +29,12 @@ pub struct Agent {
     workload: Workload,
     commands: Commands,
     interpreter: Interpreter,
+    /// Takes the evals, where there is one.
+    evaluator: Option<Evaluator>,
+    service: Option<Service>,
+    environment: Environment,
+    /// In a build's sandbox that has no VM.
+    pub written: Option<Written>,
     /// From a build's end until a child's first user code, which gets every CPU.
     gathered: Option<Gathered>,
     expires_at: Option<Instant>,
@@ -37,14 +47,17 @@ enum Source {
     Exits,
     Commands,
     Interpreter,
+    Evaluator,
+    Service,
 }
 
 impl Agent {
     pub fn in_guest() -> Result<Self> {
         process::take_priority()?;
-        let (identity, workload) = (Identity::new(true)?, Workload::in_cgroups()?);
+        let environment = Environment { has_many_users: true, ..Environment::default() };
+        let workload = Workload::in_cgroups()?;
         let host = Host::listen().context("listening on vsock (the kernel needs virtio-vsock)")?;
-        let agent = Self::new(host, identity, workload, Interpreter::default())?;
+        let agent = Self::new(host, environment, workload, Interpreter::default())?;
         // The host waits for this line, and so never has to poll for a guest that is booting.
         println!("{}", warmfork_protocol::READY_LINE);
         Ok(agent)
@@ -52,7 +65,7 @@ impl Agent {
 
     pub fn new(
         host: Host,
-        identity: Identity,
+        environment: Environment,
         workload: Workload,
         interpreter: Interpreter,
     ) -> Result<Self> {
@@ -60,10 +73,14 @@ impl Agent {
         Ok(Self {
             host,
             exits,
-            identity,
+            identity: Identity::new(environment.has_many_users)?,
             workload,
             commands,
             interpreter,
+            evaluator: None,
+            service: None,
+            environment,
+            written: None,
             gathered: None,
             expires_at: None,
         })
@@ -77,6 +94,9 @@ impl Agent {
             }
             if ready.contains(&Source::Interpreter) {
                 self.interpreter.pump(&mut self.host);
+            }
+            if ready.contains(&Source::Service) {
+                self.service.iter_mut().for_each(Service::keep_output);
             }
             if ready.contains(&Source::Exits) {
                 self.reap();
@@ -93,13 +113,21 @@ impl Agent {
             let now = Instant::now();
             ensure!(!self.host.is_gone(), "the host is gone");
             ensure!(self.expires_at.is_none_or(|at| now < at), "the sandbox has outlived its run");
-            let is_busy =
-                self.commands.next_deadline().or(self.interpreter.next_deadline()).is_some();
+            if let Some(evaluator) = &mut self.evaluator {
+                evaluator.advance(&self.environment, &mut self.workload, &mut self.host);
+            }
+            let is_busy = self.call_deadline().is_some();
             self.workload.patrol(now, is_busy);
             self.commands.enforce_deadlines(now, &mut self.workload, &mut self.host);
             self.interpreter.enforce_deadlines(now, &mut self.host);
             self.host.flush();
         }
+    }
+
+    fn call_deadline(&self) -> Option<Instant> {
+        let evaluator = self.evaluator.as_ref().and_then(Evaluator::next_deadline);
+        let calls = [self.commands.next_deadline(), self.interpreter.next_deadline(), evaluator];
+        calls.into_iter().flatten().min()
     }
 
     /// Sleeps until something is ready or a deadline is due.
@@ -113,18 +141,17 @@ impl Agent {
         watched.extend(self.commands.descriptors().map(|pipe| (Source::Commands, pipe, false)));
         let lanes = self.interpreter.descriptors();
         watched.extend(lanes.map(|(lane, writes)| (Source::Interpreter, lane, writes)));
+        let pipes = self.evaluator.iter().flat_map(Evaluator::descriptors);
+        watched.extend(pipes.map(|(pipe, writes)| (Source::Evaluator, pipe, writes)));
+        let pipes = self.service.iter().flat_map(Service::descriptors);
+        watched.extend(pipes.map(|pipe| (Source::Service, pipe, false)));
 
         let interest = |writes| if writes { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
         let mut polled: Vec<_> = watched
             .iter()
             .map(|(_, descriptor, writes)| PollFd::new(descriptor, interest(*writes)))
             .collect();
-        let deadlines = [
-            self.commands.next_deadline(),
-            self.interpreter.next_deadline(),
-            self.workload.next_patrol(),
-            self.expires_at,
-        ];
+        let deadlines = [self.call_deadline(), self.workload.next_patrol(), self.expires_at];
         let remaining = deadlines.into_iter().flatten().min().map(|at| at - Instant::now());
         match poll(&mut polled, remaining.map(Timespec::try_from).transpose()?.as_ref()) {
             Ok(_) | Err(Errno::INTR | Errno::NOMEM) => {}
@@ -139,56 +166,12 @@ impl Agent {
         let _ = rustix::io::read(&self.exits, &mut [0; 128]);
         while let Some((pid, status)) = self.workload.reap() {
             let (workload, host) = (&mut self.workload, &mut self.host);
-            match self.interpreter.reaped(pid, status, workload, host) {
+            self.service.iter_mut().for_each(|service| service.reaped(pid, status));
+            let left = self.interpreter.reaped(pid, status, workload, host);
+            match left.or_else(|| self.evaluator.as_mut()?.reaped(pid, status, workload, host)) {
                 Some(pipes) => self.commands.abandon(pipes),
                 None => self.commands.reaped(pid, status, workload, host),
             }
         }
     }
-
-    fn serve(&mut self, caller: Caller, request: Request) {
-        let (id, workload, host) = (self.identity.sandbox_id(), &mut self.workload, &mut self.host);
-        match request {
-            Request::Ping => host.reply(caller, Reply::Status(self.interpreter.status())),
-            Request::Warm { preload } => self.interpreter.warm(caller, preload, id, workload, host),
-            Request::Exec { argv, limits } => {
-                self.gathered = None;
-                self.commands.start(caller, &argv, limits, id, workload, host);
-            }
-            Request::Answer { number, reply } => self.interpreter.answer(caller, number, &reply),
-            Request::Eval { program, limits } => {
-                let expiry = program.sandbox_expires_in.map(|lifetime| Instant::now() + lifetime);
-                self.expires_at = self.expires_at.or(expiry);
-                // A new interpreter would inherit the agent's one CPU.
-                self.gathered.take_if(|_| self.interpreter.pid().is_none());
-                self.interpreter.eval(caller, (program, limits), id, workload, host);
-                // Only now, so that the interpreter wakes where it is. It has yet to run.
-                self.gathered = None;
-            }
-            Request::Freeze => host.reply(caller, done(workload.set_frozen(true))),
-            Request::Thaw => host.reply(caller, done(workload.set_frozen(false))),
-            Request::SetClock(now) => host.reply(caller, done(set_clock(now))),
-            Request::Settle => {
-                self.gathered = None;
-                let processes = [getpid()].into_iter().chain(self.interpreter.pid());
-                self.gathered = Some(Gathered::threads_of(processes));
-                quiet::settle();
-                host.reply(caller, Reply::Done);
-            }
-            Request::Renew(renewal) => match self.renew_guest(&renewal) {
-                Ok(()) => self.interpreter.renew(caller, &renewal, &mut self.host),
-                failure => self.host.reply(caller, done(failure)),
-            },
-        }
-    }
-
-    fn renew_guest(&mut self, renewal: &Renewal) -> Result<()> {
-        self.identity.renew(renewal)?;
-        self.workload.limit_memory(renewal.memory_limit_bytes)?;
-        self.workload.set_frozen(false)
-    }
-}
-
-fn done(result: Result<()>) -> Reply {
-    result.map_or_else(|error| Reply::Failed(format!("{error:#}")), |()| Reply::Done)
 }
