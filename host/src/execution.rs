@@ -9,6 +9,7 @@ use serde_json::Value;
 use warmfork_protocol::{Ending, Program, Stream as AgentStream};
 
 use crate::error::check_range;
+use crate::launch::check_env;
 use crate::{Callbacks, Error, Rung};
 
 pub(crate) const MAX_OUTPUT_BYTES: usize = 64 << 20;
@@ -72,10 +73,12 @@ impl fmt::Debug for Listener {
     }
 }
 
-/// A command. It runs as root in `/`, with no shell and an empty standard input.
+/// A command. It runs as the snapshot's user in its working directory, which are root and `/` by
+/// default, with no shell and an empty standard input.
 #[derive(Debug, Clone)]
 pub struct Exec {
     pub(crate) argv: Vec<String>,
+    pub(crate) env: BTreeMap<String, String>,
     pub(crate) limits: Limits,
     pub(crate) listener: Option<Listener>,
 }
@@ -84,7 +87,13 @@ impl Exec {
     /// A program and its arguments.
     pub fn new(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let argv = argv.into_iter().map(Into::into).collect();
-        Self { argv, limits: Limits::default(), listener: None }
+        Self { argv, env: BTreeMap::new(), limits: Limits::default(), listener: None }
+    }
+
+    /// Sets a variable, over the sandbox's and the image's.
+    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.env.insert(name.into(), value.into());
+        self
     }
 
     /// Replaces the default limits.
@@ -104,6 +113,7 @@ impl Exec {
         if let Some(index) = self.argv.iter().position(|word| word.contains('\0')) {
             return Err(Error::invalid(format!("argument {index} holds a NUL byte")));
         }
+        check_env(&self.env)?;
         let bytes = self.argv.iter().map(|word| word.len() + 1).sum();
         check_range("the arguments' size in bytes", bytes, 0..=MAX_CODE_BYTES)
     }
@@ -181,6 +191,8 @@ pub struct Execution {
     pub stderr: Vec<u8>,
     /// The `repr` of a cell's last expression.
     pub value: Option<String>,
+    /// The snapshot's language is Node, so `value` is the JSON of what the code returned.
+    pub is_value_json: bool,
     /// `stdout` was cut at the limit.
     pub stdout_truncated: bool,
     /// `stderr` was cut at the limit.
@@ -223,6 +235,7 @@ impl Execution {
             stderr_truncated: truncated.contains(&AgentStream::Stderr),
             value_truncated,
             cpu_time,
+            is_value_json: false,
             interpreter_restarted: false,
             rung: rung.as_str(),
             reported: BTreeMap::new(),
@@ -257,6 +270,18 @@ impl Outcome {
     /// Whether it ended with status 0.
     pub fn is_success(&self) -> bool {
         *self == Self::Exited(0)
+    }
+
+    /// What a command did, to follow its name.
+    pub(crate) fn describe(&self) -> String {
+        match self {
+            Self::Exited(status) => format!("exited with status {status}"),
+            Self::Signaled(signal) => format!("was killed by signal {signal}"),
+            Self::NotStarted(reason) => format!("did not start: {reason}"),
+            Self::TimedOut => "ran past its time limit".into(),
+            Self::OutOfMemory => "ran out of memory".into(),
+            Self::Raised(_) | Self::GuestCrashed | Self::GuestShutDown => format!("failed: {self}"),
+        }
     }
 
     pub(crate) fn of_ending(ending: Ending) -> Self {

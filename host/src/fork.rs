@@ -1,5 +1,6 @@
 //! Making sandboxes from a snapshot.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -10,6 +11,7 @@ use warmfork_snapshots::Snapshot;
 use crate::controller::Core;
 use crate::error::check_range;
 use crate::guest::{Identity, Waking};
+use crate::launch::check_env;
 use crate::namespaces::{Parent, Purpose};
 use crate::sandbox::Live;
 use crate::{Controller, Error, Isolation, ParentHandle, ParentState, Rung, Sandbox, WarmSpec};
@@ -24,6 +26,7 @@ pub struct Fork {
     count: usize,
     pub(crate) memory_limit_mib: Option<u64>,
     keep_seeds: bool,
+    env: BTreeMap<String, String>,
     min_isolation: Option<Isolation>,
     /// It continues a workspace whose own snapshot is approved.
     pub(crate) is_approved: bool,
@@ -37,6 +40,7 @@ impl Fork {
             count: 1,
             memory_limit_mib: None,
             keep_seeds: false,
+            env: BTreeMap::new(),
             min_isolation: None,
             is_approved: false,
         }
@@ -58,6 +62,12 @@ impl Fork {
         Self { keep_seeds, ..self }
     }
 
+    /// Sets a variable for all that each runs from now on, over the image's. Branches keep it.
+    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.env.insert(name.into(), value.into());
+        self
+    }
+
     /// Raises the floor, so that a snapshot of a weaker rung is refused.
     pub fn min_isolation(self, floor: Isolation) -> Self {
         Self { min_isolation: Some(floor), ..self }
@@ -68,6 +78,7 @@ impl Controller {
     /// Makes all the sandboxes or none. It returns once each has been renewed and has answered.
     pub async fn fork(&self, fork: Fork) -> Result<Vec<Sandbox>, Error> {
         check_range("n", fork.count, 1..=1000)?;
+        check_env(&fork.env)?;
         if let Some(limit) = fork.memory_limit_mib {
             check_range("memory_limit_mib", limit, MIN_MEMORY_LIMIT_MIB..=u32::MAX.into())?;
         }
@@ -118,6 +129,7 @@ impl Core {
     ) -> Result<Sandbox, Error> {
         let identity = Identity {
             keep_seeds: fork.keep_seeds,
+            env: fork.env.clone(),
             memory_limit_bytes: fork.memory_limit_mib.map(|mib| mib << 20),
             ..Identity::named(self.new_id("sb"))
         };

@@ -1,19 +1,22 @@
-//! Booting a guest, warming it and taking its snapshot.
+//! A stage in a microVM: booting or restoring its guest, and taking its snapshot.
 
 use std::sync::Arc;
 
 use warmfork_layers::Stack;
-use warmfork_protocol::{READY_LINE, Request};
-use warmfork_rootfs::{Cache, Kernel};
-use warmfork_snapshots::{Base, Dependents, Naming, Snapshot};
+use warmfork_protocol::{READY_LINE, Request, Setting};
+use warmfork_rootfs::Kernel;
+use warmfork_snapshots::{Base, Blob, Dependents, Machine, Naming, Snapshot};
 use warmfork_vmm::jail::JailSpec;
 use warmfork_vmm::{Boot, Vm};
 
-use super::Build;
+use super::plan::{Plan, Start, Work};
+use super::{Build, Outlet, failed};
 use crate::controller::Core;
 use crate::guest::{AGENT, CallError, Enclosure, Guest, Identity, Waking};
+use crate::launch::Launch;
+use crate::log::Log;
 use crate::microvm::Capture;
-use crate::{Error, ErrorCode, Eval, Limits, blocking};
+use crate::{Error, Eval, Language, Limits};
 
 /// - `reboot=k panic=-1`: a guest that crashes stops at once, and its monitor exits.
 /// - `init_on_alloc=0 transparent_hugepage=never`: both would dirty pages that children share.
@@ -29,48 +32,138 @@ const KERNEL_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 init_on_alloc=0
 /// CPython rewrites its bytecode over a function's first calls.
 const REHEARSALS: usize = 10;
 
-impl Core {
-    pub(super) async fn build_microvm(
-        &self,
-        build: Arc<Build>,
-        own_kernel: Option<Kernel>,
-    ) -> Result<Snapshot, Error> {
-        let host = self.microvm()?;
-        let kind = host.choose_engine(build.engine).await;
-        let machine =
-            host.machine(kind, (build.vcpus, build.memory_mib), build.preload.clone()).await?;
-        let (cache, progress) = (Cache::at(self.config.cache_dir.clone()), build.progress.clone());
-        let image = self.import_image(build.clone()).await?;
-        let kernel =
-            blocking(move || own_kernel.map_or_else(|| cache.default_kernel(&*progress), Ok));
-        let kernel = kernel.await.map_err(Error::of_rootfs)?;
+pub(super) fn kernel_args(build: &Build) -> String {
+    format!("{KERNEL_ARGS} {}", build.kernel_args.join(" ")).trim_end().into()
+}
 
-        (build.progress)(&format!("booting {} on the {kind} engine", build.tag));
-        let id = self.new_id("build");
+impl Core {
+    /// Ends the VM either way.
+    pub(super) async fn run_in_microvm(
+        &self,
+        plan: &Plan,
+        work: &Work,
+        (previous, outlet): (Option<Arc<Snapshot>>, Outlet),
+        log: &Log,
+    ) -> Result<Snapshot, CallError> {
+        let identity = Identity::named(self.new_id("build"));
+        let (booted, restored);
+        let (guest, base, running) = match (previous, &plan.start) {
+            (Some(snapshot), _) => {
+                let started =
+                    self.start_vm(&snapshot, identity.id.clone(), &identity, Waking::Renewed);
+                restored = started.await.map_err(CallError::Host)?;
+                let running = Launch::of(&snapshot.summary.machine).map_err(CallError::Host)?;
+                (&restored.guest, Base::Snapshot(snapshot), running)
+            }
+            (None, Start::Image(image, Some(kernel))) => {
+                log.say(&format!(
+                    "booting {} on the {} engine",
+                    plan.build.tag, plan.machine.engine
+                ));
+                booted = self.boot(plan, (image, kernel), &identity).await?;
+                (&booted, Base::Image(image.clone()), Launch::default())
+            }
+            (None, _) => unreachable!("a microVM's plan has a base or a kernel"),
+        };
+        let run = async {
+            let launch = self.work_in_microvm(plan, work, (guest, &identity), running, log).await?;
+            let machine = Machine { launch: launch.stored(), ..plan.machine.clone() };
+            if matches!(work, Work::Finish) {
+                log.say("taking the snapshot");
+            }
+            self.settle_and_capture(guest, outlet, base, machine).await
+        };
+        let captured = run.await;
+        guest.end().await;
+        captured
+    }
+
+    /// `running` is what the guest has been configured with and has started. Returns the same.
+    async fn work_in_microvm(
+        &self,
+        plan: &Plan,
+        work: &Work,
+        (guest, identity): (&Guest, &Identity),
+        running: Launch,
+        log: &Log,
+    ) -> Result<Launch, CallError> {
+        let config = &self.config;
+        if let Work::Step(step, digest) | Work::AfterReady(step, digest) = work {
+            return step
+                .carry_out(guest, (&plan.launch, digest), config, log)
+                .await
+                .map(|()| running);
+        }
+        guest.command(Request::Configure(plan.launch.setting()), config.limit(30)).await?;
+        let is_started = running.starts_like(&plan.launch);
+        if !is_started {
+            guest.stop_service(config, log).await?;
+        }
+        plan.get_ready(guest, is_started, config, log).await?;
+        if matches!(work, Work::Start) {
+            return Ok(plan.launch.clone());
+        }
+        log.say("warming the interpreter");
+        let launch = plan.start_evaluator(guest, config).await?;
+        let has_interpreter = match launch.language {
+            Some(Language::Node) => true,
+            Some(Language::None) => false,
+            _ => {
+                let warm = Request::Warm { preload: plan.machine.preload.clone() };
+                guest.status(warm, config.limit(300)).await?.python_version.is_some()
+            }
+        };
+        if has_interpreter {
+            rehearse(guest, identity, launch.language != Some(Language::Node)).await?;
+        }
+        Ok(launch)
+    }
+
+    async fn boot(
+        &self,
+        plan: &Plan,
+        (image, kernel): (&Blob, &Kernel),
+        identity: &Identity,
+    ) -> Result<Guest, CallError> {
         let boot = Boot {
             initramfs: kernel.initramfs(AGENT),
-            kernel: kernel.elf,
-            kernel_args: format!("{KERNEL_ARGS} {}", build.kernel_args.join(" ")).trim_end().into(),
-            vcpus: build.vcpus,
-            memory_mib: build.memory_mib,
-            disk: Stack::flat(image.file().clone()).map_err(|error| {
-                Error::new(ErrorCode::Internal, format!("cannot open the image: {error}"))
-            })?,
+            kernel: kernel.elf.clone(),
+            kernel_args: kernel_args(&plan.build),
+            vcpus: plan.machine.vcpus,
+            memory_mib: plan.machine.memory_mib,
+            disk: Stack::flat(image.file().clone())
+                .map_err(|error| CallError::Failed(format!("cannot open the image: {error}")))?,
         };
-        let jail = JailSpec { name: id.clone(), memory_limit_bytes: None };
-        let vm = host.engine(kind).await?.boot(jail, boot).await.map_err(Error::of_vmm)?;
+        let jail = JailSpec { name: identity.id.clone(), memory_limit_bytes: None };
+        let start = async {
+            let engine = self.microvm()?.engine(plan.machine.engine.parse()?).await?;
+            engine.boot(jail, boot).await.map_err(Error::of_vmm)
+        };
+        let vm = start.await.map_err(CallError::Host)?;
+        self.await_boot(&*vm).await?;
+        Guest::adopt(Enclosure::Vm(vm.into()), identity, Waking::Renewed, &self.config).await
+    }
+
+    async fn settle_and_capture(
+        &self,
+        guest: &Guest,
+        Outlet { naming, stages }: Outlet,
+        base: Base,
+        machine: Machine,
+    ) -> Result<Snapshot, CallError> {
+        // It writes back all that a step has left in the page cache.
+        guest.command(Request::Settle, self.config.limit(300)).await?;
         let capture = Capture {
-            naming: Naming::durable(&build.tag),
-            base: Base::Image(image),
+            naming,
+            base,
             machine,
             source: None,
             is_measured: false,
             note: None,
+            stages,
             is_last: true,
         };
-        self.warm_and_capture(vm, id, &build, capture)
-            .await
-            .map_err(|error| failed(&build.tag, error))
+        guest.capture(&self.snapshots, capture, |_| {}).await
     }
 
     /// A snapshot like `base`, with `modules` imported too. It has no tag, and lasts while held.
@@ -89,50 +182,14 @@ impl Core {
             guest
                 .status(Request::Warm { preload: machine.preload.clone() }, self.config.limit(300))
                 .await?;
-            guest.command(Request::Settle, self.config.limit(60)).await?;
-            let capture = Capture {
-                naming: Naming { tag: tag.clone(), ..Naming::default() },
-                base: Base::Snapshot(base.clone()),
-                machine,
-                source: None,
-                is_measured: false,
-                note: None,
-                is_last: true,
-            };
-            guest.capture(&self.snapshots, capture, |_| {}).await
+            let naming = Naming { tag: tag.clone(), ..Naming::default() };
+            let outlet = Outlet { naming, stages: Vec::new() };
+            self.settle_and_capture(guest, outlet, Base::Snapshot(base.clone()), machine).await
         };
         let captured = work.await;
         guest.end().await;
         let layer = captured.map_err(|error| failed(&format!("on {}", base.tag), error))?;
         self.snapshots.remove(tag, Dependents::Unlink).await.map(|_| layer)
-    }
-
-    /// Ends the VM either way.
-    async fn warm_and_capture(
-        &self,
-        vm: Box<dyn Vm>,
-        id: String,
-        build: &Build,
-        capture: Capture,
-    ) -> Result<Snapshot, CallError> {
-        self.await_boot(&*vm).await?;
-        let (identity, enclosure) = (Identity::named(id), Enclosure::Vm(vm.into()));
-        let guest = Guest::adopt(enclosure, &identity, Waking::Renewed, &self.config).await?;
-        let work = async {
-            (build.progress)("warming the interpreter");
-            let warm = Request::Warm { preload: build.preload.clone() };
-            if guest.status(warm, self.config.limit(300)).await?.python_version.is_some() {
-                rehearse(&guest, &identity).await?;
-            }
-            (build.progress)("taking the snapshot");
-            guest.command(Request::Settle, self.config.limit(60)).await?;
-            guest
-                .capture(&self.snapshots, capture, |_| (build.progress)("storing the snapshot"))
-                .await
-        };
-        let captured = work.await;
-        guest.end().await;
-        captured
     }
 
     async fn await_boot(&self, vm: &dyn Vm) -> Result<(), CallError> {
@@ -149,22 +206,24 @@ impl Core {
     }
 }
 
-fn failed(what: &str, error: CallError) -> Error {
-    match error {
-        CallError::Host(error) => error,
-        _ => Error::new(ErrorCode::BuildFailed, format!("cannot build {what}: {error}")),
-    }
-}
-
 /// Takes the path that each child will take, so that no child has to load or prepare it.
-async fn rehearse(guest: &Guest, identity: &Identity) -> Result<(), CallError> {
+async fn rehearse(guest: &Guest, identity: &Identity, is_python: bool) -> Result<(), CallError> {
     let limits = Limits::default().timeout(guest.patience).for_agent(guest.patience);
     let limits = limits.map_err(|error| CallError::Failed(error.to_string()))?;
     for argv in [vec!["true"], vec!["sh", "-c", ":"]] {
         let argv = argv.into_iter().map(Into::into).collect();
-        guest.run(Request::Exec { argv, limits }, limits.timeout, None, None).await?;
+        guest
+            .run(
+                Request::Exec { argv, limits, setting: Setting::default() },
+                limits.timeout,
+                None,
+                None,
+            )
+            .await?;
     }
-    for source in ["[0.0] * 2", "pass"].repeat(REHEARSALS) {
+    let sources =
+        if is_python { ["[0.0] * 2", "pass"].repeat(REHEARSALS) } else { vec!["return 0"] };
+    for source in sources {
         guest.renew(identity, guest.patience).await?;
         guest
             .run(

@@ -101,7 +101,9 @@ impl Agent {
     /// The call's replies. They end without an answer only if the guest has stopped.
     pub fn send(&self, request: Request) -> mpsc::UnboundedReceiver<Response> {
         let room = match &request {
-            Request::Exec { limits, .. } | Request::Eval { limits, .. } => limits.output_bytes,
+            Request::Exec { limits, .. }
+            | Request::Eval { limits, .. }
+            | Request::Probe { limits, .. } => limits.output_bytes,
             _ => 0,
         };
         let (replies, receiver) = mpsc::unbounded_channel();

@@ -2,7 +2,9 @@
 
 mod agent;
 mod enclosure;
+mod service;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
@@ -13,6 +15,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
+pub(crate) use service::failure_of;
 use tokio::sync::Mutex;
 use warmfork_layers::Runs;
 use warmfork_protocol::{Renewal, Reply, Request, Response, Status, Stream as AgentStream};
@@ -37,6 +40,8 @@ pub(crate) struct Identity {
     pub machine_id: String,
     pub keep_seeds: bool,
     pub memory_limit_bytes: Option<u64>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
 }
 
 impl Identity {
@@ -112,6 +117,7 @@ impl Guest {
             memory_limit_bytes: identity
                 .memory_limit_bytes
                 .map(|bytes| bytes.saturating_sub(OVERHEAD_BYTES)),
+            env: identity.env.clone(),
         };
         self.command(Request::Renew(renewal), limit).await?;
         let has_own_clock = self.enclosure.vm().is_some();
@@ -167,6 +173,7 @@ impl Guest {
             },
             Err(error) => return Err(error),
         };
+        let is_value_json = finished.as_ref().is_some_and(|finished| finished.is_value_json);
         let (truncated, cpu_time, interpreter_restarted) = match finished {
             Some(finished) => {
                 (finished.truncated, finished.cpu_time, finished.interpreter_restarted)
@@ -175,7 +182,7 @@ impl Guest {
         };
         let execution =
             Execution::new(self.enclosure.rung(), outcome, output, &truncated, cpu_time);
-        let execution = Execution { interpreter_restarted, ..execution };
+        let execution = Execution { interpreter_restarted, is_value_json, ..execution };
         Ok(bridge.iter().fold(execution, |execution, bridge| bridge.complete(execution)))
     }
 
@@ -209,10 +216,14 @@ impl Guest {
     }
 
     pub async fn command(&self, request: Request, limit: Duration) -> Result<(), CallError> {
-        match self.within(limit, self.call(request, |_, _| {}, None)).await? {
+        match self.ask(request, limit).await? {
             Reply::Done => Ok(()),
             _ => Err(wrong_answer()),
         }
+    }
+
+    pub async fn ask(&self, request: Request, limit: Duration) -> Result<Reply, CallError> {
+        self.within(limit, self.call(request, |_, _| {}, None)).await
     }
 
     /// The agent has let a time limit pass, so only ending the VM can stop the code. Under a
@@ -326,7 +337,7 @@ impl fmt::Display for CallError {
     }
 }
 
-fn wrong_answer() -> CallError {
+pub(crate) fn wrong_answer() -> CallError {
     CallError::Failed("the guest agent gave the wrong kind of answer".into())
 }
 

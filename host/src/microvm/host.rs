@@ -76,16 +76,17 @@ impl MicroVmHost {
 
     /// The engine that `snapshot` runs on, once all that it needs is known to be here.
     pub async fn engine_for(&self, snapshot: &Snapshot) -> Result<Engine, Error> {
-        let machine = &snapshot.summary.machine;
+        self.check_machine(&snapshot.tag, &snapshot.summary.machine).await
+    }
+
+    pub async fn check_machine(&self, tag: &str, machine: &Machine) -> Result<Engine, Error> {
         let refuse = |reason: String| {
-            let message = format!("snapshot {} cannot run on this host: {reason}", snapshot.tag);
+            let message = format!("snapshot {tag} cannot run on this host: {reason}");
             Error::new(ErrorCode::SnapshotIncompatible, message)
         };
         if let rung @ (Rung::ForkServer | Rung::Container) = Rung::of(machine) {
-            let message = format!(
-                "snapshot {} is of the {rung} rung, and this needs one of a microVM",
-                snapshot.tag
-            );
+            let message =
+                format!("snapshot {tag} is of the {rung} rung, and this needs one of a microVM");
             return Err(Error::needing(Rung::MicroVm.as_str(), message));
         }
         let kind: Engine =
@@ -105,7 +106,6 @@ impl MicroVmHost {
         &self,
         engine: Engine,
         (vcpus, memory_mib): (u8, u32),
-        preload: Vec<String>,
     ) -> Result<Machine, Error> {
         let CpuProfile { vendor, features, tsc_khz, .. } = self.kvm.cpu.clone();
         Ok(Machine {
@@ -116,7 +116,7 @@ impl MicroVmHost {
             cpu: Cpu { vendor, features, tsc_khz },
             vcpus,
             memory_mib,
-            preload,
+            preload: Vec::new(),
             launch: Default::default(),
         })
     }

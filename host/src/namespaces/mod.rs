@@ -2,25 +2,27 @@
 //! host's kernel, in namespaces of their own.
 
 mod child;
+mod edits;
 mod parent;
+mod tree;
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 
 pub(crate) use child::Child;
+pub(crate) use edits::EditsWriter;
 pub(crate) use parent::Parent;
 use tokio::sync::{RwLock, Semaphore};
-use warmfork_protocol::parent::{Setup, UNPRIVILEGED_ID};
-use warmfork_rootfs::Cache;
-use warmfork_snapshots::Snapshot;
+pub(crate) use tree::{Tree, prune_trees};
+use warmfork_protocol::parent::{Order, Setup};
+use warmfork_snapshots::{Contents, Machine, Snapshot};
 use warmfork_vmm::jail::raise_descriptor_limit;
 
 use crate::controller::Core;
 use crate::guest::{Guest, Identity};
+use crate::launch::{Language, Launch};
 use crate::reapers::MAX_AGE;
-use crate::{Config, Error, ErrorCode, Rung, blocking, lock};
+use crate::{Config, Error, ErrorCode, Rung, lock};
 
 const RUNTIMES: [&str; 2] = ["crun", "runc"];
 const PROBE_MEMORY_BYTES: u64 = 64 << 20;
@@ -43,6 +45,8 @@ pub(crate) enum Purpose {
     Snippets,
     /// They may live for days, and it with them.
     Sandboxes,
+    /// They start nothing by themselves, and can tell what they have written.
+    Build,
 }
 
 impl Host {
@@ -66,7 +70,9 @@ impl Host {
 impl Core {
     /// Confines a parent and a child, in an empty image.
     pub async fn probe_namespaces(&self, rung: Rung) -> Result<(), Error> {
-        let parent = self.launch_parent(rung, None, Purpose::Snippets, Vec::new()).await?;
+        let parent = self
+            .launch_parent(rung, None, Purpose::Snippets, (Launch::default(), Vec::new()))
+            .await?;
         let identity = Identity::named("probe".into());
         let child = self.start_in_namespaces(&parent, &identity, PROBE_MEMORY_BYTES);
         child.await.map(drop).map_err(|error| cannot_confine(rung, &error))
@@ -80,47 +86,38 @@ impl Core {
         purpose: Purpose,
     ) -> Result<Arc<Parent>, Error> {
         let rung = Rung::of(&snapshot.summary.machine);
-        let tree = self.image_folder(snapshot.contents.disk.layers[0].clone(), |step| {
-            tracing::info!("{step}")
-        });
-        self.launch_parent(rung, Some(tree.await?), purpose, preload).await
-    }
-
-    pub async fn image_folder(
-        &self,
-        image: Arc<warmfork_snapshots::Blob>,
-        progress: impl Fn(&str) + Send + Sync + 'static,
-    ) -> Result<PathBuf, Error> {
-        let cache = Cache::at(self.config.cache_dir.clone());
-        blocking(move || {
-            let file = File::open(image.path()).map_err(|error| {
-                Error::new(ErrorCode::Internal, format!("cannot open the image: {error}"))
-            })?;
-            let digest = image.path().file_name().unwrap_or_default().to_string_lossy();
-            let owner = rustix::process::geteuid().is_root().then_some(UNPRIVILEGED_ID);
-            cache.image_folder((file, &digest), owner, &progress).map_err(Error::of_rootfs)
-        })
-        .await
+        check_machine(&snapshot.tag, &snapshot.summary.machine)?;
+        let launch = Launch::of(&snapshot.summary.machine)?;
+        let Contents { disk, edits, .. } = &snapshot.contents;
+        let tree = self.tree(
+            disk.layers[0].clone(),
+            edits.clone(),
+            Arc::new(|step| tracing::info!("{step}")),
+        );
+        self.launch_parent(rung, Some(tree.await?), purpose, (launch, preload)).await
     }
 
     pub async fn launch_parent(
         &self,
         rung: Rung,
-        tree: Option<PathBuf>,
+        tree: Option<Tree>,
         purpose: Purpose,
-        preload: Vec<String>,
+        (launch, preload): (Launch, Vec<String>),
     ) -> Result<Arc<Parent>, Error> {
         raise_descriptor_limit();
         let is_probe = tree.is_none();
         let max_age = (purpose == Purpose::Snippets).then_some(MAX_AGE);
         let setup = Setup {
-            tree: tree.map(Into::into),
+            tree: tree.as_ref().map(|tree| tree.path.clone().into()),
             runtime: (rung == Rung::Container).then(|| find_runtime(&self.config)).transpose()?,
             expires_at: max_age.map(|_| self.config.clock.expiry()),
         };
         let running = self.namespaces.running.clone().read_owned().await;
-        let label = |pid| (self.labels().add(rung, pid, max_age), running);
-        let parent = Parent::launch(rung, &setup, label).await.map_err(|error| {
+        let label = |pid| (self.labels().add(rung, pid, max_age), running, tree);
+        let (setting, is_for_build) = (launch.setting(), purpose == Purpose::Build);
+        let has_python = launch.language.is_none_or(|language| language == Language::Python);
+        let waking = (!is_for_build).then_some(launch);
+        let parent = Parent::launch(rung, &setup, waking, label).await.map_err(|error| {
             Error::new(ErrorCode::Unavailable, format!("cannot start a {rung} parent: {error}"))
         })?;
         {
@@ -128,8 +125,12 @@ impl Core {
             parents.retain(|parent| parent.strong_count() > 0);
             parents.push(Arc::downgrade(&parent));
         }
-        let warmed = parent.warm(preload, self.config.limit(if is_probe { 10 } else { 300 })).await;
-        warmed.map_err(|error| if is_probe { cannot_confine(rung, &error) } else { error })?;
+        let limit = self.config.limit(if is_probe { 10 } else { 300 });
+        let mut prepared = parent.prepare(Order::Configure { setting, is_for_build }, limit).await;
+        if prepared.is_ok() && has_python {
+            prepared = parent.prepare(Order::Warm { preload }, limit).await;
+        }
+        prepared.map_err(|error| if is_probe { cannot_confine(rung, &error) } else { error })?;
         Ok(parent)
     }
 
@@ -143,6 +144,17 @@ impl Core {
         let _turn = self.namespaces.forks.acquire().await;
         parent.start_child(identity, memory_bytes, &self.config).await
     }
+}
+
+/// Fails unless the programs of the snapshot `tag` are for this kind of CPU.
+pub(crate) fn check_machine(tag: &str, machine: &Machine) -> Result<(), Error> {
+    let (needed, own) = (&machine.cpu.vendor, std::env::consts::ARCH);
+    if needed == own {
+        return Ok(());
+    }
+    let message =
+        format!("snapshot {tag} cannot run on this host: it is for {needed}, and this is {own}");
+    Err(Error::new(ErrorCode::SnapshotIncompatible, message))
 }
 
 fn cannot_confine(rung: Rung, error: &Error) -> Error {

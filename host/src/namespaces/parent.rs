@@ -19,6 +19,7 @@ use warmfork_vmm::jail::{AsyncChannel, Caller, sealed_program};
 use super::Child;
 use super::child::is_signalled;
 use crate::guest::{AGENT, CallError, Enclosure, Guest, Identity, Waking};
+use crate::launch::Launch;
 use crate::{Config, Error, ErrorCode, Rung, blocking, lock};
 
 const LOG_BYTES: usize = 2048;
@@ -32,6 +33,8 @@ pub(crate) struct Parent {
     /// A second handle to that channel, to see its end by.
     lifeline: OwnedFd,
     processes: Arc<Processes>,
+    /// What each child starts before it is handed over.
+    waking: Option<Launch>,
     /// What this is a layer of, and lives inside.
     base: Option<Arc<Parent>>,
 }
@@ -48,6 +51,7 @@ impl Parent {
     pub(super) async fn launch<L: Send + 'static>(
         rung: Rung,
         setup: &Setup,
+        waking: Option<Launch>,
         label: impl FnOnce(u32) -> L,
     ) -> io::Result<Arc<Self>> {
         let (orders, far_end) = AsyncChannel::pair()?;
@@ -80,11 +84,18 @@ impl Parent {
             blocking(move || drop((launcher.wait(), label))).await;
         });
         let processes = Arc::new(Processes { launcher: pidfd?, log, is_gone });
-        Ok(Arc::new(Self { rung, orders: Caller::new(orders), lifeline, processes, base: None }))
+        Ok(Arc::new(Self {
+            rung,
+            orders: Caller::new(orders),
+            lifeline,
+            processes,
+            waking,
+            base: None,
+        }))
     }
 
-    pub(super) async fn warm(&self, preload: Vec<String>, limit: Duration) -> Result<(), Error> {
-        let warmed = self.order(&Order::Warm { preload }, &[], limit).await;
+    pub(super) async fn prepare(&self, order: Order, limit: Duration) -> Result<(), Error> {
+        let warmed = self.order(&order, &[], limit).await;
         warmed.map(drop).map_err(|reason| Error::new(ErrorCode::BuildFailed, reason))
     }
 
@@ -101,9 +112,15 @@ impl Parent {
             .map_err(|error| self.lost(error))?;
         drop(far_end);
         let (processes, base) = (self.processes.clone(), Some(self.clone()));
-        let layer =
-            Self { rung: self.rung, orders: Caller::new(orders), lifeline, processes, base };
-        layer.warm(preload, config.limit(300)).await.map(|()| layer.into())
+        let layer = Self {
+            rung: self.rung,
+            orders: Caller::new(orders),
+            lifeline,
+            processes,
+            waking: self.waking.clone(),
+            base,
+        };
+        layer.prepare(Order::Warm { preload }, config.limit(300)).await.map(|()| layer.into())
     }
 
     pub async fn start_child(
@@ -120,16 +137,20 @@ impl Parent {
         let pidfd = forked.and_then(|mut files| files.pop().ok_or("no descriptor is free".into()));
         let child = Child::new(self.clone(), pidfd.map_err(|error| self.lost(error))?, connection);
         let enclosure = Enclosure::Namespaces(child.map_err(|error| self.lost(error))?.into());
-        Guest::adopt(enclosure, identity, Waking::Renewed, config).await.map_err(
-            |error| match error {
-                CallError::Failed(reason) => Error::new(
-                    ErrorCode::RenewalFailed,
-                    format!("renewing the child failed: {reason}"),
-                ),
-                CallError::Stopped(stop) => self.lost(format!("{stop}: {}", self.log())),
-                error => self.lost(error),
-            },
-        )
+        let start = async {
+            let guest = Guest::adopt(enclosure, identity, Waking::Renewed, config).await?;
+            if let Some(launch) = &self.waking {
+                guest.wake(launch, config).await?;
+            }
+            Ok(guest)
+        };
+        start.await.map_err(|error| match error {
+            CallError::Failed(reason) => {
+                Error::new(ErrorCode::RenewalFailed, format!("renewing the child failed: {reason}"))
+            }
+            CallError::Stopped(stop) => self.lost(format!("{stop}: {}", self.log())),
+            error => self.lost(error),
+        })
     }
 
     pub fn is_alive(&self) -> bool {

@@ -112,6 +112,7 @@ impl Live {
             source: Some((id.into(), mode)),
             is_measured: mode != BranchMode::Full,
             note: None,
+            stages: Vec::new(),
             is_last: false,
         }
     }

@@ -20,7 +20,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 pub use branch::{Branch, BranchMode, PendingBranch};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{RwLock, Semaphore};
-use warmfork_protocol::Request;
+use warmfork_protocol::{Request, Setting};
 use warmfork_snapshots::{Dependents, Snapshot};
 use warmfork_vmm::jail::Cause;
 
@@ -29,7 +29,9 @@ use crate::callback::Bridge;
 use crate::controller::Core;
 use crate::execution::Listener;
 use crate::guest::{CallError, Identity};
-use crate::{Engine, Error, ErrorCode, Eval, Exec, Execution, Limits, Rung, joined, lock};
+use crate::{
+    Engine, Error, ErrorCode, Eval, Exec, Execution, Language, Limits, Rung, joined, lock,
+};
 
 const MAX_CALLS_IN_FLIGHT: usize = 256;
 
@@ -135,6 +137,8 @@ pub struct GuestStatus {
     pub python_version: Option<String>,
     /// `None` in an image without numpy.
     pub numpy_version: Option<String>,
+    /// What its evals are written in.
+    pub language: Language,
     /// The rung that answered.
     pub rung: &'static str,
 }
@@ -222,6 +226,7 @@ impl Sandbox {
         Ok(GuestStatus {
             python_version: status.python_version,
             numpy_version: status.numpy_version,
+            language: if status.has_evaluator { Language::Node } else { Language::Python },
             rung: self.0.rung.as_str(),
         })
     }
@@ -233,6 +238,7 @@ impl Sandbox {
         self.run(exec.limits, exec.listener, None, |limits| Request::Exec {
             argv: exec.argv,
             limits,
+            setting: Setting { env: exec.env, ..Setting::default() },
         })
         .await
     }

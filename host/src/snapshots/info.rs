@@ -91,7 +91,7 @@ pub struct SnapshotDetail {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct SnapshotFile {
-    /// `state`, `memory_map`, `memory`, `disk_map`, `image`, `disk` or `working_set`.
+    /// `state`, `memory_map`, `memory`, `disk_map`, `image`, `disk`, `edits` or `working_set`.
     pub role: &'static str,
     /// Where it is.
     pub path: PathBuf,
@@ -146,6 +146,7 @@ impl SnapshotDetail {
         files.extend(memory.layers.iter().map(|layer| file("memory", layer)));
         files.extend([file("disk_map", &disk.map_blob), file("image", &disk.layers[0])]);
         files.extend(disk.layers[1..].iter().map(|layer| file("disk", layer)));
+        files.extend(contents.edits.iter().map(|edits| file("edits", edits)));
         files.extend(contents.working_set.iter().map(|pages| file("working_set", pages)));
         let ancestors = lineage.ancestors(tag);
         Self {

@@ -3,6 +3,7 @@
 mod info;
 mod memories;
 mod reservation;
+mod stages;
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use std::time::Instant;
 
 pub use info::{SnapshotDetail, SnapshotFile, SnapshotInfo, SnapshotStatus};
 pub(crate) use reservation::Reservation;
+pub(crate) use stages::stage_tag;
 use tokio::sync::RwLock;
 use warmfork_snapshots::{Contents, Dependents, Listed, Snapshot, Store, Summary};
 use warmfork_vmm::Memory;
@@ -161,7 +163,10 @@ impl Snapshots {
 
     async fn delete_as(&self, tag: &str, dependents: Dependents) -> Result<Vec<String>, Error> {
         let had_failed = self.reservations.forget_failure(tag);
-        match self.remove(checked_tag(tag)?, dependents).await {
+        let (tag, own) = (&checked_tag(tag)?, self.summary(tag).await);
+        let removed = self.remove(tag.clone(), dependents).await;
+        self.release_stages(own.ok().filter(|_| removed.is_ok())).await;
+        match removed {
             Err(error) if error.code() == ErrorCode::SnapshotNotFound && had_failed => {
                 Ok(vec![tag.into()])
             }
@@ -225,9 +230,8 @@ impl Snapshots {
 
     /// Takes up what a killed process left, and gives back the space that nothing needs.
     pub(crate) async fn tidy(&self) {
-        if let Err(error) =
-            self.with_store(|store| store.collect().and(store.resume_sealing())).await
-        {
+        let swept = self.with_store(|store| store.collect().and(store.resume_sealing())).await;
+        if let Err(error) = swept.and(self.expire_stages().await) {
             tracing::warn!("the data folder was not tidied: {error}");
         }
     }

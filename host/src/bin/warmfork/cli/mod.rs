@@ -7,6 +7,7 @@ mod doctor;
 mod lineage;
 mod listings;
 mod operator;
+mod packs;
 mod remote;
 mod report;
 mod run;
@@ -63,12 +64,16 @@ fn parse_engine(text: &str) -> Result<EngineChoice, String> {
     engine.map(EngineChoice).map_err(|error| format!("{error}, or auto"))
 }
 
+fn variable(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write NAME=VALUE")
+}
+
 #[derive(Subcommand)]
 enum Command {
     /// Fork sandboxes, run code in each, print the results and clean up
     Run(run::Arguments),
-    /// Warm Python in an image, and store the snapshot
-    Build(build::Arguments),
+    /// Make a warm snapshot from an image or a recipe
+    Build(Box<build::Arguments>),
     /// Serve the REST API
     Serve(serve::Arguments),
     /// Say what works on this host, why the rest does not, and the fix
@@ -105,6 +110,16 @@ enum Command {
     Compact(lineage::Compact),
     /// Delete snapshots
     Rmi(lineage::Rmi),
+    /// Write a snapshot as one file
+    Pack(packs::Pack),
+    /// Take in a snapshot from a file
+    Unpack(packs::Unpack),
+    /// Send a snapshot to an OCI registry
+    Push(packs::Push),
+    /// Take in a snapshot from an OCI registry
+    Pull(packs::Pull),
+    /// Remove cached steps, layers and images. No snapshot is harmed
+    Prune,
     /// Install something that warmfork can use
     #[command(subcommand)]
     Setup(doctor::Setup),
@@ -142,6 +157,11 @@ impl Arguments {
             Command::Info(command) => command.run(config()?).await,
             Command::Compact(command) => command.run(config()?).await,
             Command::Rmi(command) => command.run(config()?).await,
+            Command::Pack(command) => command.run(config()?).await,
+            Command::Unpack(command) => command.run(config()?).await,
+            Command::Push(command) => command.run(config()?).await,
+            Command::Pull(command) => command.run(config()?).await,
+            Command::Prune => packs::prune(config()?).await,
             Command::Setup(command) => command.run(config()?).await,
         }
     }

@@ -38,6 +38,9 @@ impl Call {
 pub struct Exec {
     #[command(flatten)]
     call: Call,
+    /// A variable to set; may be repeated
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = super::variable)]
+    env: Vec<(String, String)>,
     /// A program in the sandbox, and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     argv: Vec<String>,
@@ -47,7 +50,9 @@ pub struct Exec {
 
 impl Exec {
     pub fn run(self) -> Result<u8> {
-        let reply: ExecReply = self.call.send(&self.daemon, "exec", json!({"args": self.argv}))?;
+        let body =
+            json!({"args": self.argv, "env": std::collections::BTreeMap::from_iter(self.env)});
+        let reply: ExecReply = self.call.send(&self.daemon, "exec", body)?;
         if self.call.json {
             text::json(&reply)?;
         } else {

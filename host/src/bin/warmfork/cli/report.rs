@@ -25,7 +25,8 @@ pub fn write(stream: Stream, bytes: &[u8], label: &str) -> bool {
 }
 
 pub fn value(reply: &EvalReply, label: &str) {
-    if let Some(value) = reply.result.as_deref().filter(|value| *value != "None") {
+    let nothing = if reply.result_json.is_some() { "null" } else { "None" };
+    if let Some(value) = reply.result.as_deref().filter(|value| *value != nothing) {
         write(Stream::Stdout, format!("{value}\n").as_bytes(), label);
     }
 }

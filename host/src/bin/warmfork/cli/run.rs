@@ -55,6 +55,9 @@ pub struct Arguments {
     /// Leave Python's and numpy's global generators as the snapshot had them
     #[arg(long)]
     keep_seeds: bool,
+    /// A variable to set in each sandbox; may be repeated
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = super::variable)]
+    env: Vec<(String, String)>,
     /// Print an array with each sandbox's result
     #[arg(long)]
     json: bool,
@@ -70,13 +73,17 @@ impl Arguments {
     pub async fn run(self, config: Config) -> Result<u8> {
         let job = self.job()?;
         with_controller(config, async |controller| {
-            // Only a snapshot has files, programs and seeds to keep.
+            // Only a snapshot has files, programs, variables and seeds to keep.
             let is_routed = self.tag.is_none()
                 && !self.keep_seeds
+                && self.env.is_empty()
                 && self.rung.is_none()
                 && controller.floor() < Isolation::MicroVm;
             let has_no_snapshots = matches!(self.rung, Some(Rung::Monty | Rung::Wasm));
             match (&self.code, self.rung) {
+                (_, Some(rung)) if has_no_snapshots && !self.env.is_empty() => {
+                    bail!("the {rung} rung has no environment variables")
+                }
                 (Some(code), _) if is_routed || has_no_snapshots => {
                     self.run_snippets(controller, code, &job).await
                 }
@@ -109,6 +116,7 @@ impl Arguments {
         };
         let fork = Fork::new(tag).count(self.n.into()).keep_seeds(self.keep_seeds);
         let fork = self.memory_limit_mib.into_iter().fold(fork, Fork::memory_limit_mib);
+        let fork = self.env.iter().fold(fork, |fork, (name, value)| fork.env(name, value));
         let sandboxes = controller.fork(fork).await?;
         let runs = stream::iter(&sandboxes).map(async |sandbox| {
             let result = match job.clone() {

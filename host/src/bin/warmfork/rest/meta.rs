@@ -8,7 +8,9 @@ use utoipa::OpenApi;
 use warmfork::SandboxState;
 
 use super::failure::Reply;
-use super::{Shared, branches, calls, kv, operator, sandboxes, snapshots, snippets, workspaces};
+use super::{
+    Shared, branches, builds, calls, kv, operator, sandboxes, snapshots, snippets, workspaces,
+};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -23,6 +25,11 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
     snapshots::delete,
     snapshots::compact,
     snapshots::sync,
+    builds::start,
+    builds::list,
+    builds::get,
+    builds::cancel,
+    builds::log,
     sandboxes::list,
     sandboxes::create,
     sandboxes::get,

@@ -3,6 +3,7 @@
 mod audit;
 mod auth;
 mod branches;
+mod builds;
 mod calls;
 mod failure;
 mod kv;
@@ -29,6 +30,7 @@ struct Daemon {
     controller: Controller,
     branch_slots: Arc<Semaphore>,
     branch_cap: usize,
+    builds: builds::Builds,
     unanswered: calls::Unanswered,
     serves_old_agent_utilities: bool,
 }
@@ -44,8 +46,14 @@ pub fn router(
 ) -> Router {
     let branch_cap = branch_cap.min(Semaphore::MAX_PERMITS);
     let (branch_slots, unanswered) = (Semaphore::new(branch_cap).into(), Default::default());
-    let daemon =
-        Daemon { controller, branch_slots, branch_cap, unanswered, serves_old_agent_utilities };
+    let daemon = Daemon {
+        controller,
+        branch_slots,
+        branch_cap,
+        builds: Default::default(),
+        unanswered,
+        serves_old_agent_utilities,
+    };
     Router::new()
         .route("/v1/run", post(snippets::run))
         .route("/v1/fan-out", post(snippets::fan_out))
@@ -72,6 +80,9 @@ pub fn router(
         .route("/v1/snapshots/{tag}/info", get(snapshots::info))
         .route("/v1/snapshots/{tag}/compact", post(snapshots::compact))
         .route("/v1/snapshots/{tag}/sync", post(snapshots::sync))
+        .route("/v1/builds", get(builds::list).post(builds::start))
+        .route("/v1/builds/{id}", get(builds::get).delete(builds::cancel))
+        .route("/v1/builds/{id}/log", get(builds::log))
         .route("/v1/sandboxes", get(sandboxes::list).post(sandboxes::create))
         .route("/v1/sandboxes/{id}", get(sandboxes::get).delete(sandboxes::delete))
         .route("/v1/sandboxes/{id}/ping", post(sandboxes::ping))

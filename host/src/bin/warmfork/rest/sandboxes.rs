@@ -34,6 +34,8 @@ pub async fn create(
         .transpose()?
         .into_iter()
         .fold(fork, Fork::min_isolation);
+    let fork =
+        request.env.into_iter().flatten().fold(fork, |fork, (name, value)| fork.env(name, value));
     let sandboxes = daemon.controller.fork(fork).await?;
     Ok((StatusCode::CREATED, Json(sandboxes.iter().map(Into::into).collect())))
 }
@@ -67,6 +69,8 @@ pub async fn exec(daemon: Shared, id: Name, request: Body<ExecRequest>) -> Reply
     let Json(request) = request?;
     let exec = Exec::new(request.args)
         .limits(super::wire::limits(request.timeout_secs, request.max_output_bytes));
+    let exec =
+        request.env.into_iter().flatten().fold(exec, |exec, (name, value)| exec.env(name, value));
     Ok(Json(daemon.controller.sandbox(&id?)?.exec(exec).await?.into()))
 }
 

@@ -46,9 +46,13 @@ pub async fn create(
             "boot_wait_secs must be at most {MAX_BOOT_WAIT_SECS}"
         )));
     }
-    let has_kernel = request.kernel.is_some();
+    if request.image.is_some() && request.rootfs.is_some() {
+        return Err(Failure::invalid("give `image` or `rootfs`, not both"));
+    }
+    let (tag, has_kernel) = (request.tag.clone(), request.kernel.is_some());
     let mut build = request.kernel.into_iter().fold(Build::new(request.tag), Build::kernel);
     build = request.rootfs.into_iter().fold(build, Build::rootfs);
+    build = request.image.as_deref().into_iter().fold(build, Build::image);
     build = request.packages.into_iter().fold(build, Build::package);
     build = request.rung.map(|name| name.parse()).transpose()?.into_iter().fold(build, Build::rung);
     build =
@@ -56,7 +60,11 @@ pub async fn create(
     build = request.memory_mib.into_iter().fold(build, Build::memory_mib);
     build = request.vcpus.into_iter().fold(build, Build::vcpus);
     build = request.preload.into_iter().fold(build, Build::preload);
-    let built = daemon.controller.build(build).await.map_err(|error| match error.code() {
+    let built = async {
+        daemon.controller.snapshots().check_free(&tag).await?;
+        daemon.controller.build(build).await
+    };
+    let built = built.await.map_err(|error| match error.code() {
         // forkd answers 400 here, and 409 for a branch.
         ErrorCode::SnapshotExists | ErrorCode::SnapshotWriting => {
             Failure::from(error).with_status(StatusCode::BAD_REQUEST)

@@ -11,6 +11,8 @@ use super::NamedCallbacks;
 pub struct ExecRequest {
     /// A program and its arguments. No shell is implied.
     pub args: Vec<String>,
+    /// Variables, over the sandbox's and the image's.
+    pub env: Option<BTreeMap<String, String>>,
     /// The default is 30.
     pub timeout_secs: Option<u64>,
     /// For each stream. The default is 1 MiB, and the most is 64 MiB.
@@ -128,6 +130,9 @@ impl From<Execution> for ExecReply {
 pub struct EvalReply {
     /// The `repr` of a last expression.
     pub result: Option<String>,
+    /// Where the snapshot's language is Node, the JSON of what the code returned. So is `result`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub result_json: Option<String>,
     /// `Class: message`.
     pub error: Option<String>,
     pub exit_code: i32,
@@ -152,6 +157,7 @@ impl From<Execution> for EvalReply {
     fn from(execution: Execution) -> Self {
         let (ending, exit_code) = Ending::of(&execution);
         Self {
+            result_json: execution.is_value_json.then(|| execution.value.clone()).flatten(),
             result: execution.value,
             error: (!execution.outcome.is_success()).then(|| execution.outcome.to_string()),
             exit_code,

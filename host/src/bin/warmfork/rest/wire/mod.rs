@@ -1,6 +1,7 @@
 //! The JSON of the REST API. The doc comments here are what `/openapi.json` says.
 
 mod branch;
+mod build;
 mod execution;
 mod sandbox;
 mod snapshot;
@@ -10,6 +11,7 @@ mod workspace;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use branch::*;
+pub use build::*;
 pub use execution::*;
 pub use sandbox::*;
 use serde::{Deserialize, Serialize};
@@ -50,6 +52,6 @@ impl From<&warmfork::Error> for ErrorBody {
     }
 }
 
-fn unix_seconds(time: SystemTime) -> u64 {
+pub fn unix_seconds(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }

@@ -1,6 +1,8 @@
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use warmfork::{GuestStatus, SandboxState};
+use warmfork::{GuestStatus, Language, SandboxState};
 
 use super::unix_seconds;
 
@@ -21,6 +23,8 @@ pub struct CreateSandboxes {
     pub keep_seeds: bool,
     /// Raises the daemon's floor, so that a snapshot of a weaker rung is refused.
     pub min_isolation: Option<String>,
+    /// Variables for all that they run from now on, over the image's. Branches keep them.
+    pub env: Option<BTreeMap<String, String>>,
 }
 
 fn one() -> usize {
@@ -108,8 +112,8 @@ impl From<GuestStatus> for Pong {
             numpy_version: status.numpy_version.unwrap_or("not-installed".into()),
             python_version: status.python_version,
             pid: 1,
-            agent_lang: "python".into(),
-            warmup_ready: false,
+            agent_lang: status.language.to_string(),
+            warmup_ready: status.language == Language::Node,
             rung: status.rung.into(),
         }
     }

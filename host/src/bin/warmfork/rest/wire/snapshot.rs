@@ -11,8 +11,11 @@ pub struct CreateSnapshot {
     /// The server's path to an ELF vmlinux or a bzImage, in place of the default kernel. Only a
     /// microVM boots one.
     pub kernel: Option<String>,
-    /// The server's path to an ext4 file, in place of the default image. It is never changed.
+    /// The server's path to an ext4 file, a folder or an archive, in place of the default image.
+    /// It is never changed.
     pub rootfs: Option<String>,
+    /// An OCI image, in place of the default one. `/v1/builds` takes whole recipes.
+    pub image: Option<String>,
     /// Debian packages to add to the default image.
     #[serde(default)]
     pub packages: Vec<String>,
@@ -55,7 +58,7 @@ pub struct CompactSnapshot {
     pub compress: bool,
 }
 
-#[derive(Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
 pub struct Snapshot {
     pub tag: String,
     /// The server's folder that holds its files.

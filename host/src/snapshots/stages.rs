@@ -1,0 +1,96 @@
+//! The snapshots that builds keep of their stages, under hidden tags.
+//!
+//! One stays while a tagged snapshot's build has it. One of a failed build stays for a week.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use warmfork_snapshots::{Dependents, Snapshot, Summary};
+
+use super::{HIDDEN, Snapshots};
+use crate::Error;
+
+const PREFIX: &str = ".stage-";
+const UNCLAIMED_SECS: u64 = 7 * 86_400;
+
+pub(crate) fn stage_tag(key: &str) -> String {
+    format!("{PREFIX}{key}")
+}
+
+impl Snapshots {
+    /// The last of `keys` that a whole snapshot has, with its index. `own_tag` is tried first.
+    pub(crate) async fn last_built(
+        &self,
+        keys: &[String],
+        own_tag: &str,
+    ) -> Result<Option<(usize, Arc<Snapshot>)>, Error> {
+        let (keys, own_tag) = (keys.to_vec(), own_tag.to_owned());
+        self.with_store(move |store| {
+            let mut tags: HashMap<String, Vec<String>> = HashMap::new();
+            for (tag, summary) in store.summaries()? {
+                if let Some(key) = summary.origin.stages.last() {
+                    let same = tags.entry(key.clone()).or_default();
+                    same.insert(if tag == own_tag { 0 } else { same.len() }, tag);
+                }
+            }
+            Ok(keys.iter().enumerate().rev().find_map(|(index, key)| {
+                let mut whole = tags.get(key)?.iter().filter_map(|tag| store.snapshot(tag).ok());
+                Some((index, whole.find(|it| it.summary.origin.stages.last() == Some(key))?.into()))
+            }))
+        })
+        .await
+    }
+
+    /// Removes the stages of snapshots that have lost their tags, unless others have them too.
+    pub(crate) async fn release_stages(&self, gone: impl IntoIterator<Item = Summary>) {
+        let keys =
+            gone.into_iter().flat_map(|summary| summary.origin.stages.into_iter().rev().skip(1));
+        let tags: BTreeSet<String> = keys.map(|key| stage_tag(&key)).collect();
+        if !tags.is_empty() {
+            let removed =
+                self.remove_stages(move |tag, _, is_claimed| !is_claimed && tags.contains(tag));
+            removed
+                .await
+                .unwrap_or_else(|error| tracing::warn!("a build's stages are left: {error}"));
+        }
+    }
+
+    pub(super) async fn expire_stages(&self) -> Result<(), Error> {
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        self.remove_stages(move |_, summary, is_claimed| {
+            !is_claimed && now.saturating_sub(summary.origin.created_at_unix) > UNCLAIMED_SECS
+        })
+        .await
+    }
+
+    /// `is_due` is also told whether a tagged snapshot's build has the stage.
+    pub(crate) async fn remove_stages(
+        &self,
+        is_due: impl Fn(&str, &Summary, bool) -> bool + Send + 'static,
+    ) -> Result<(), Error> {
+        let due = self.with_store(move |store| {
+            if !store.tags()?.iter().any(|tag| tag.starts_with(PREFIX)) {
+                return Ok(Vec::new());
+            }
+            let all = store.summaries()?;
+            let tagged = all.iter().filter(|(tag, _)| !tag.starts_with(HIDDEN));
+            let claimed: BTreeSet<_> =
+                tagged.flat_map(|(_, it)| &it.origin.stages).map(|key| stage_tag(key)).collect();
+            let stages = all.into_iter().filter(|(tag, _)| tag.starts_with(PREFIX));
+            Ok(stages
+                .filter(|(tag, it)| is_due(tag, it, claimed.contains(tag)))
+                .map(|(tag, _)| tag)
+                .collect())
+        });
+        for tag in due.await? {
+            match self.remove(tag, Dependents::Unlink).await {
+                Err(error) if error.code() != crate::ErrorCode::SnapshotNotFound => {
+                    return Err(error);
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
