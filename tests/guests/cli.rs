@@ -51,7 +51,7 @@ pub fn ctrl_c_leaves_nothing_behind(world: &World) {
     world.python();
     let before = world.footprint();
     let running = ["run", "-c", "print('ready'); __import__('time').sleep(6000)"];
-    let building = ["build", "--tag", "interrupted"];
+    let building = ["build", "--no-cache", "--tag", "interrupted"];
     for (arguments, cue) in [(&running, "ready"), (&building, "booting")] {
         let (reader, writer) = std::io::pipe().unwrap();
         let mut command = world.warmfork(arguments);

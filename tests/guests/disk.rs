@@ -98,7 +98,7 @@ pub fn memory_and_disk_come_from_one_instant(world: &World) {
 pub fn a_killed_build_leaves_its_image_clean(world: &World) {
     let image = world.files(&world.python(), "image").remove(0);
     let (before, image_hash, tag) = (world.footprint(), hash(&image), world.tag("second"));
-    let arguments = ["build", "--tag", &tag, "--memory", "256", "--vcpus", "1"];
+    let arguments = ["build", "--no-cache", "--tag", &tag, "--memory", "256", "--vcpus", "1"];
     let mut first = world.warmfork(&arguments).stderr(Stdio::null()).spawn().unwrap();
     // Its overlay is the one file with no name that it holds, and mounting the root writes to it.
     eventually("its guest writes", || {

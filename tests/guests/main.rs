@@ -2,6 +2,8 @@
 //!
 //! A test is a function of a [`World`], named in the list below. Arguments filter by name.
 
+#[path = "../building/mod.rs"]
+mod building;
 #[path = "../conformance/mod.rs"]
 mod conformance;
 
@@ -13,8 +15,10 @@ mod clock;
 mod cpu;
 mod disk;
 mod eval;
+mod examples;
 mod exec;
 mod faults;
+mod forkd;
 mod identity;
 mod jail;
 mod ladder;
@@ -154,6 +158,8 @@ const TESTS: &[Test] = tests![
         commands_drive_a_daemon,
         setup_installs_a_firecracker_that_works,
     ],
+    examples: [data_analysis_has_its_modules_and_plots, node_answers_evals, postgres_gives_each_fork_its_own_database],
+    forkd: [a_root_filesystem_made_for_forkd_builds, its_cli_makes_a_diff],
     clients: [the_python_client_works, the_mcp_server_works, the_node_client_works],
     ladder: [a_callback_fires_once_across_a_branch_or_a_pause, the_floor_keeps_snippets_in_microvms_and_layers_add_modules],
     library: [snippets_run_in_children_of_one_parent],
@@ -171,6 +177,14 @@ macro_rules! on_microvms {
 }
 
 const CONFORMANCE: &[Test] = conformance_tests!(on_microvms);
+
+macro_rules! built_as_microvms {
+    ($($module:ident::$test:ident,)+) => {
+        &[$((concat!("building::", stringify!($test)), |world| world.in_workshop(building::$module::$test))),+]
+    };
+}
+
+const BUILDING: &[Test] = building_tests!(built_as_microvms);
 
 /// These run with the data folder on a filesystem that has reflinks.
 const ON_XFS: &[Test] = tests![
@@ -206,6 +220,7 @@ fn main() -> ExitCode {
     let tests = TESTS
         .iter()
         .chain(CONFORMANCE)
+        .chain(BUILDING)
         .map(|test| (test, false))
         .chain(ON_XFS.iter().map(|test| (test, true)));
     for ((name, test), is_on_xfs) in tests {

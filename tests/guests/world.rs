@@ -15,6 +15,9 @@ use warmfork_tests::{
     Daemon, Finish, Footprint, Sandbox, eventually, scratch, size, tool, warmfork,
 };
 
+use crate::building::Workshop;
+pub use crate::building::text;
+
 /// The package that `cargo xtask test` has cached an image for, since the lab has no network.
 pub const EXTRA_PACKAGE: &str = "jq";
 
@@ -139,6 +142,11 @@ impl World {
         self.snapshot("small", build).0
     }
 
+    pub fn in_workshop(&self, test: fn(&Workshop)) {
+        let (api, data_dir, engine) = (self.daemon(), self.data_dir(), Some(self.engine));
+        test(&Workshop { api, data_dir, rung: "microvm", engine, python: &|| self.python() });
+    }
+
     /// A child of the default snapshot.
     #[track_caller]
     pub fn sandbox(&self) -> Sandbox {
@@ -237,10 +245,6 @@ pub fn bare_rootfs(folder: &Path, programs: &[&str]) -> PathBuf {
     }
     tool("mke2fs", &["-q", "-t", "ext4", "-d", text(&root), text(&image), "16M"]);
     image
-}
-
-pub fn text(path: &Path) -> &str {
-    path.to_str().unwrap()
 }
 
 #[track_caller]

@@ -1,8 +1,11 @@
 //! The four lower rungs, the router and what stands on them. These run on a host without KVM.
 
+#[path = "../building/mod.rs"]
+mod building;
 #[path = "../conformance/mod.rs"]
 mod conformance;
 
+mod builds;
 mod cli;
 mod clients;
 mod kv;
@@ -57,3 +60,21 @@ conformance_tests!(on_rung, monty);
 conformance_tests!(on_rung, wasm);
 conformance_tests!(on_rung, forkserver);
 conformance_tests!(on_rung, container);
+
+macro_rules! built_on_rung {
+    ($rung:ident, $($module:ident::$test:ident,)+) => {
+        mod $rung {
+            $(#[test]
+            fn $test() {
+                let (daemon, rung) = (crate::daemon(), stringify!($rung));
+                let (data_dir, python) = (&crate::shared_data_dir(), &|| crate::default_tag(&daemon, rung));
+                crate::building::$module::$test(&crate::building::Workshop { api: &daemon, data_dir, rung, engine: None, python });
+            })+
+        }
+    };
+}
+
+mod built_on {
+    crate::building_tests!(built_on_rung, forkserver);
+    crate::building_tests!(built_on_rung, container);
+}

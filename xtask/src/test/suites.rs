@@ -21,7 +21,7 @@ const EXTRA_PACKAGES: [&[&str]; 2] =
     [&["jq"], &["python3-matplotlib", "python3-munkres", "python3-pandas"]];
 
 /// What tests run beside warmfork, each with its package.
-const TEST_PROGRAMS: [(&str, &str); 9] = [
+const TEST_PROGRAMS: [(&str, &str); 10] = [
     ("cpio", "cpio"),
     ("crun", "crun"),
     ("curl", "curl"),
@@ -31,6 +31,7 @@ const TEST_PROGRAMS: [(&str, &str); 9] = [
     ("runc", "runc"),
     ("skopeo", "skopeo"),
     ("xz", "xz-utils"),
+    ("zstd", "zstd"),
 ];
 
 /// What the suites test, and with what.
