@@ -142,7 +142,7 @@ impl Controller {
     /// layers, converted images and interrupted pulls. No snapshot or sandbox is harmed.
     pub async fn prune(&self) -> Result<(), Error> {
         let (snapshots, cache_dir) = (self.snapshots(), self.0.config.cache_dir.clone());
-        snapshots.remove_stages(|_, _, _| true).await?;
+        snapshots.remove_stages(|_, _| true).await?;
         snapshots.with_store(|store| Ok(packs::prune(store))).await?.map_err(of_packs)?;
         blocking(move || {
             prune_trees(&cache_dir).map_err(|error| {

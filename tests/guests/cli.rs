@@ -52,7 +52,7 @@ pub fn ctrl_c_leaves_nothing_behind(world: &World) {
     let before = world.footprint();
     let running = ["run", "-c", "print('ready'); __import__('time').sleep(6000)"];
     let building = ["build", "--no-cache", "--tag", "interrupted"];
-    for (arguments, cue) in [(&running, "ready"), (&building, "booting")] {
+    for (arguments, cue) in [(&running[..], "ready"), (&building[..], "booting")] {
         let (reader, writer) = std::io::pipe().unwrap();
         let mut command = world.warmfork(arguments);
         command.process_group(0).stdout(writer.try_clone().unwrap()).stderr(Stdio::from(writer));

@@ -59,7 +59,7 @@ fn a_folder_a_tarball_and_a_docker_archive_are_sources() {
         );
     }
     build(home, "bomb", &["--rootfs", "root.tgz", "--max-unpacked", "1"])
-        .fails(1, &["root.tgz", "1 MiB"]);
+        .fails(1, &["root.tgz", "expands past the limit"]);
 
     let saved = format!("docker-archive:{}", home.join("saved.tar").display());
     tool("skopeo", &["copy", &test_image("busybox"), &saved]);
@@ -85,9 +85,9 @@ fn flags_are_steps_in_their_order_and_prune_harms_no_snapshot() {
     build(home, "t", &asked).ok();
     build(home, "u", &[&asked[..], &["--run", "seq 400000 > /c", "--run", "false"]].concat())
         .fails(1, &["`false`"]);
-    let before = stored_bytes(&home.join("data/blobs"));
+    let before = stored_bytes(&home.join("data"));
     run(home, &["prune"]).ok();
-    assert!(stored_bytes(&home.join("data/blobs")) + (2 << 20) < before);
+    assert!(stored_bytes(&home.join("data")) + (2 << 20) < before);
     assert_eq!(fs::read_dir(home.join("cache/folders")).unwrap().count(), 0);
     assert_eq!(run(home, &["run", "--tag", "t", "--", "cat", "/a"]).ok(), "copied\nlast\n");
     assert!(!build(home, "t", &[&asked[..], &["--no-cache"]].concat()).stderr.contains("(cached)"));

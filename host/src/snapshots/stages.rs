@@ -42,14 +42,14 @@ impl Snapshots {
         .await
     }
 
-    /// Removes the stages of snapshots that have lost their tags, unless others have them too.
-    pub(crate) async fn release_stages(&self, gone: impl IntoIterator<Item = Summary>) {
-        let keys =
-            gone.into_iter().flat_map(|summary| summary.origin.stages.into_iter().rev().skip(1));
-        let tags: BTreeSet<String> = keys.map(|key| stage_tag(&key)).collect();
-        if !tags.is_empty() {
-            let removed =
-                self.remove_stages(move |tag, _, is_claimed| !is_claimed && tags.contains(tag));
+    /// Removes the stages of a snapshot that has lost its tag, and those of failed builds that
+    /// began as its own did, unless another's build has them too.
+    pub(crate) async fn release_stages(&self, gone: Option<Summary>) {
+        if let Some([first, _, ..]) = gone.as_ref().map(|summary| &summary.origin.stages[..]) {
+            let first = Some(first.clone());
+            let removed = self.remove_stages(move |stage, is_claimed| {
+                !is_claimed && stage.origin.stages.first() == first.as_ref()
+            });
             removed
                 .await
                 .unwrap_or_else(|error| tracing::warn!("a build's stages are left: {error}"));
@@ -58,7 +58,7 @@ impl Snapshots {
 
     pub(super) async fn expire_stages(&self) -> Result<(), Error> {
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        self.remove_stages(move |_, summary, is_claimed| {
+        self.remove_stages(move |summary, is_claimed| {
             !is_claimed && now.saturating_sub(summary.origin.created_at_unix) > UNCLAIMED_SECS
         })
         .await
@@ -67,7 +67,7 @@ impl Snapshots {
     /// `is_due` is also told whether a tagged snapshot's build has the stage.
     pub(crate) async fn remove_stages(
         &self,
-        is_due: impl Fn(&str, &Summary, bool) -> bool + Send + 'static,
+        is_due: impl Fn(&Summary, bool) -> bool + Send + 'static,
     ) -> Result<(), Error> {
         let due = self.with_store(move |store| {
             if !store.tags()?.iter().any(|tag| tag.starts_with(PREFIX)) {
@@ -79,7 +79,7 @@ impl Snapshots {
                 tagged.flat_map(|(_, it)| &it.origin.stages).map(|key| stage_tag(key)).collect();
             let stages = all.into_iter().filter(|(tag, _)| tag.starts_with(PREFIX));
             Ok(stages
-                .filter(|(tag, it)| is_due(tag, it, claimed.contains(tag)))
+                .filter(|(tag, it)| is_due(it, claimed.contains(tag)))
                 .map(|(tag, _)| tag)
                 .collect())
         });

@@ -34,7 +34,7 @@ pub(crate) fn apply(layer: Layer, draft: &mut Draft) -> Result<(), Error> {
     outcome.map_err(|fault| {
         // A wrong digest or a lost connection is not the fault of the entry that was being read.
         let entry = current.as_deref().filter(|_| !matches!(fault, Fault::Read(_)));
-        fault.at(&format!("layer {}", layer.name), entry, draft.image)
+        fault.at(&layer.name, entry, draft.image)
     })
 }
 
