@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use warmfork_protocol::Setting;
@@ -88,11 +87,6 @@ impl Ready {
                  \"http://localhost:8000/health\""
             ))
         })
-    }
-
-    /// How long it may take to pass. The default is 60 s.
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout_secs: timeout.as_secs(), ..self }
     }
 
     fn by(check: ReadyCheck) -> Self {

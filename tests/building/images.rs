@@ -8,7 +8,7 @@ use warmfork_tests::assert_fields;
 use super::{SMALL, Workshop, configured_busybox, test_image};
 
 const SERVER: &str =
-    r#"echo "serving $0"; echo "$0 $(id -u) $COLOUR" > index.html; exec httpd -f -p 8080"#;
+    r#"echo "serving $0"; echo "$0 $(id -u) $COLOUR" > index.html; exec httpd -f -p 80"#;
 
 pub fn an_images_settings_apply_and_its_start_command_is_inherited(shop: &Workshop) {
     let (_layout, image) = configured_busybox(&[
@@ -25,7 +25,7 @@ pub fn an_images_settings_apply_and_its_start_command_is_inherited(shop: &Worksh
     ]);
     let [tag, derived, wrong] = ["served", "derived", "wrong-port"].map(|name| shop.tag(name));
     let tool = "mkdir -p /opt/tools; printf '#!/bin/sh\\necho found' > /opt/tools/tool; chmod +x /opt/tools/tool";
-    let ready = ["--image", &image, "--run", tool, "--ready-http", "http://localhost:8080/"];
+    let ready = ["--image", &image, "--run", tool, "--ready-http", "http://localhost/"];
     shop.build(&tag, &[&ready, SMALL].concat()).ok();
 
     let env = json!({"SHAPE": "sandbox", "SIZE": "sandbox"});
@@ -39,10 +39,10 @@ pub fn an_images_settings_apply_and_its_start_command_is_inherited(shop: &Worksh
     }
     let names: BTreeSet<_> =
         listed.lines().filter_map(|line| Some(line.split_once('=')?.0)).collect();
-    let own =
-        ["COLOUR", "HOME", "HOSTNAME", "LANG", "PATH", "SHAPE", "SIZE", "WARMFORK_SANDBOX_ID"];
+    let own = ["COLOUR", "HOME", "HOSTNAME", "PATH", "SHAPE", "SIZE", "WARMFORK_SANDBOX_ID"];
     assert_eq!(names, own.into());
-    let facts = "id -u; pwd; touch ~/mine; stat -c '%u %a' ~; ls /dev/fd/ > /dev/null; wget -qO- localhost:8080";
+    let facts =
+        "id -u; pwd; touch ~/mine; stat -c '%u %a' ~; ls /dev/fd/ > /dev/null; wget -qO- localhost";
     assert_eq!(sandbox.sh(facts), "1234\n/home/app/site\n1234 700\npages 1234 image");
     if shop.is_microvm() {
         assert_eq!(
@@ -55,7 +55,7 @@ pub fn an_images_settings_apply_and_its_start_command_is_inherited(shop: &Worksh
     }
 
     shop.build(&derived, &["--base", &tag, "--run", "echo more > /home/app/site/more.html"]).ok();
-    let pages = "wget -qO- localhost:8080; wget -qO- localhost:8080/more.html; id -u";
+    let pages = "wget -qO- localhost; wget -qO- localhost/more.html; id -u";
     assert_eq!(shop.api.fork(&derived).sh(pages), "pages 1234 image\nmore\n1234");
     let (base_files, info) = (shop.info(&tag)["files"].clone(), shop.info(&derived));
     let stored = |is_shared: bool| {
@@ -72,7 +72,7 @@ pub fn an_images_settings_apply_and_its_start_command_is_inherited(shop: &Worksh
         ["--base", &tag, "-e", "COLOUR=new", "--ready-port", "8081", "--ready-timeout", "1"];
     shop.build(&wrong, &asked)
         .fails(1, &["ready check (port 8081)", "refused", "log ends:\n  | serving pages"]);
-    let asked = ["--base", &tag, "--start", "echo bad setting >&2; exit 3", "--ready-port", "8080"];
+    let asked = ["--base", &tag, "--start", "echo bad setting >&2; exit 3", "--ready-port", "80"];
     shop.build(&wrong, &asked).fails(1, &["exited with status 3", "log ends:\n  | bad setting"]);
     shop.api.get(&format!("/v1/snapshots/{wrong}/info")).json(404);
     drop(sandbox);

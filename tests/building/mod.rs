@@ -3,7 +3,6 @@
 pub mod images;
 pub mod packs;
 pub mod recipes;
-#[allow(dead_code, reason = "other crates' tests use the rest of it")]
 #[path = "../../rootfs/registry/tests/support/registry.rs"]
 pub mod registry;
 

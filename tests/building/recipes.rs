@@ -17,7 +17,7 @@ pub fn a_change_rebuilds_only_what_follows_it(shop: &Workshop) {
         r#"base = "{base}"
 workdir = "/srv"
 [[step]]
-run = "{DRAW} > first; rm /bin/nc; rm -r /home/app; mkdir /home/app; echo drawn"
+run = "{DRAW} > first; rm /bin/nc; rm -r /home/app; mkdir /home/app; ln first linked; truncate -s 1M holes; echo x >> holes; echo drawn"
 [[step]]
 copy = "app"
 to = "."
@@ -33,6 +33,8 @@ test "$(cat 'a folder/nöte')" != broken || {{ echo cannot use it; exit 7; }}
         ("warmfork.toml", &recipe),
         ("app/a folder/nöte", "one"),
         ("app/large", &large),
+        ("app/.env", "secret"),
+        (".dockerignore", "**/.env"),
     ]);
     let (file, note) =
         (folder.path().join("warmfork.toml"), folder.path().join("app/a folder/nöte"));
@@ -48,8 +50,8 @@ test "$(cat 'a folder/nöte')" != broken || {{ echo cannot use it; exit 7; }}
     assert_eq!(first.ok().trim(), tag);
     let (before, digest) = (contents(), shop.info(&tag)["digest"].clone());
     let sum = tool("sha256sum", &[text(&folder.path().join("app/large"))]);
-    let checks = "test ! -e /bin/nc; stat -c %a /home/app; sha256sum < large";
-    assert_eq!(shop.api.fork(&tag).sh(checks), format!("755\n{}  -", &sum[..64]));
+    let checks = "test ! -e /bin/nc; test ! -e .env; test first -ef linked; stat -c %s holes; stat -c %a /home/app; sha256sum < large";
+    assert_eq!(shop.api.fork(&tag).sh(checks), format!("1048578\n755\n{}  -", &sum[..64]));
 
     // As Windows would save it, and with a file that is only newer.
     fs::write(&file, format!("\u{feff}{}", recipe.replace('\n', "\r\n"))).unwrap();
@@ -124,8 +126,15 @@ run = "cp /tmp/starts /seen"
     );
     let script = folder.path().join("script.py");
     assert_eq!(shop.command(&["run", "--tag", &tag, text(&script)]).finish().ok(), "__main__\n");
+
+    // Naming them again loads what a step has replaced.
+    let (newer, change) = (shop.tag("reloaded"), "echo 'LEVEL = 50' > helper.py; rm /tmp/starts");
+    let again = ["--preload", "helper", "--start", "echo started >> /tmp/starts"];
+    shop.build(&newer, &[&["--base", &tag, "--run", change], &again[..]].concat()).ok();
+    let facts = "helper.LEVEL, open('/tmp/starts').read()";
+    assert_eq!(shop.api.fork(&newer).python(facts), r"(50, 'started\n')");
     drop(sandbox);
-    shop.delete(&[&tag]);
+    shop.delete(&[&tag, &newer]);
 }
 
 pub fn rest_follows_equal_builds_which_run_once(shop: &Workshop) {
@@ -166,18 +175,13 @@ pub fn rest_follows_equal_builds_which_run_once(shop: &Workshop) {
 
 pub fn a_build_killed_in_a_step_leaves_the_cache_whole(shop: &Workshop) {
     let (base, tag) = (shop.busybox(), shop.tag("killed"));
-    let hashes = || {
+    // Any write to the image would change this.
+    let stamp = || {
         let files = shop.info(&base)["files"].as_array().unwrap().clone();
-        tool(
-            "b2sum",
-            &files
-                .iter()
-                .filter(|it| it["role"] == "disk" || it["role"] == "state")
-                .map(|it| it["path"].as_str().unwrap())
-                .collect::<Vec<_>>(),
-        )
+        let time = |file: &Value| fs::metadata(file["path"].as_str().unwrap()).unwrap().modified();
+        files.iter().filter(|file| file["role"] == "image").map(|it| time(it).unwrap()).next()
     };
-    let (before, first) = (hashes(), ["--base", &base, "--run", "echo whole > /first"]);
+    let (before, first) = (stamp().unwrap(), ["--base", &base, "--run", "echo whole > /first"]);
     let endless = "echo half > /first; sync; echo writing; while :; do cp /bin/busybox /junk; done";
     let mut command =
         shop.command(&[&["build", "--tag", &tag], &first[..], &["--run", endless]].concat());
@@ -190,6 +194,6 @@ pub fn a_build_killed_in_a_step_leaves_the_cache_whole(shop: &Workshop) {
     let second = shop.build(&tag, &first);
     assert!(second.stderr.contains("/first` (cached)") && second.status == Some(0), "{second:?}");
     assert_eq!(shop.api.fork(&tag).sh("test ! -e /junk; cat /first"), "whole");
-    assert_eq!(hashes(), before);
+    assert_eq!(stamp().unwrap(), before);
     shop.delete(&[&tag]);
 }

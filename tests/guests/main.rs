@@ -51,6 +51,11 @@ macro_rules! tests {
 const TESTS: &[Test] = tests![
     // First, so that its snapshot ages while the others run.
     clock: [a_busy_guest_runs_on_after_its_snapshot],
+    examples: [
+        postgres_gives_each_fork_its_own_database,
+        node_answers_evals,
+        data_analysis_has_its_modules_and_plots,
+    ],
     faults: [
         a_killed_vm_is_lost_and_never_an_exit_code,
         a_hung_monitor_is_lost_and_a_wedged_guest_is_not,
@@ -158,7 +163,6 @@ const TESTS: &[Test] = tests![
         commands_drive_a_daemon,
         setup_installs_a_firecracker_that_works,
     ],
-    examples: [data_analysis_has_its_modules_and_plots, node_answers_evals, postgres_gives_each_fork_its_own_database],
     forkd: [a_root_filesystem_made_for_forkd_builds, its_cli_makes_a_diff],
     clients: [the_python_client_works, the_mcp_server_works, the_node_client_works],
     ladder: [a_callback_fires_once_across_a_branch_or_a_pause, the_floor_keeps_snippets_in_microvms_and_layers_add_modules],

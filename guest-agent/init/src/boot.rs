@@ -96,6 +96,8 @@ pub fn mount_at(
 }
 
 pub fn raise_loopback() -> io::Result<()> {
+    // As under Docker, any user may serve on port 80.
+    let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
     // SAFETY: `ifreq` is plain data, for which zeros are valid.
     let mut request: libc::ifreq = unsafe { mem::zeroed() };

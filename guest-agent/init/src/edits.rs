@@ -66,6 +66,7 @@ fn apply_one(path: &Path, change: &Change, owner: Option<&User>) -> Result<()> {
             file.write_all_at(bytes, *offset).map(|()| Some(mode))?
         }
         Change::Link { target } => symlink(OsStr::from_bytes(target), path).map(|()| None)?,
+        Change::HardLink { target } => return Ok(fs::hard_link(OsStr::from_bytes(target), path)?),
         Change::Remove => return Ok(()),
     };
     // First, as it clears the setuid bit.

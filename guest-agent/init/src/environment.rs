@@ -30,7 +30,7 @@ impl Environment {
         let user = own.user.as_ref().or(self.setting.user.as_ref());
         let user = user.map(|spec| User::find(spec)).transpose()?;
         let home = user.as_ref().map_or("/root", |user| &user.home);
-        let defaults = [("PATH", SEARCH_PATH), ("HOME", home), ("LANG", "C.UTF-8")];
+        let defaults = [("PATH", SEARCH_PATH), ("HOME", home)];
         let mut variables = BTreeMap::from(defaults.map(|(name, text)| (name.into(), text.into())));
         variables.extend(self.names());
         variables.extend(self.setting.env.clone());

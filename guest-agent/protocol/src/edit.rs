@@ -21,7 +21,7 @@ pub enum Change {
         mode: u32,
         is_emptied: bool,
     },
-    /// The piece at offset 0 comes first, and makes the file anew.
+    /// The piece at offset 0 comes first, and makes the file anew. Gaps are zeros.
     File {
         mode: u32,
         /// Since the Unix epoch.
@@ -35,13 +35,20 @@ pub enum Change {
         target: Vec<u8>,
     },
     Remove,
+    /// Another name for a file that an earlier edit made.
+    HardLink {
+        #[serde(with = "serde_bytes")]
+        target: Vec<u8>,
+    },
 }
 
 impl Edit {
     /// About how long it is when encoded.
     pub fn bytes(&self) -> usize {
         let content = match &self.change {
-            Change::File { bytes, .. } | Change::Link { target: bytes } => bytes.len(),
+            Change::File { bytes, .. }
+            | Change::Link { target: bytes }
+            | Change::HardLink { target: bytes } => bytes.len(),
             Change::Folder { .. } | Change::Remove => 0,
         };
         self.path.len() + content + 32

@@ -43,8 +43,9 @@ pub enum Request {
         #[serde(with = "serde_bytes")]
         reply: Vec<u8>,
     },
-    /// Replaces the sandbox's setting. If that changes it, an interpreter that runs is ended.
-    Configure(Setting),
+    /// Replaces the sandbox's setting. If that changes it, or if `is_afresh`, an interpreter that
+    /// runs is ended.
+    Configure { setting: Setting, is_afresh: bool },
     /// Starts the process that takes evals in place of Python: the one that the image names in
     /// forkd's way, or else, if `wants_node`, Node with these modules. Answered by [`Reply::Status`].
     StartEvaluator { wants_node: bool, preload: Vec<String> },

@@ -1,5 +1,6 @@
 //! A file or a folder, read as the edits that would make it.
 
+use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
@@ -19,6 +20,9 @@ pub struct Walk {
     reading: Option<Reading>,
     is_at_root: bool,
     is_overlay: bool,
+    /// By inode, the first name of each file that has several.
+    linked: HashMap<(u64, u64), PathBuf>,
+    is_skipped: Box<dyn Fn(&Path) -> bool + Send>,
 }
 
 struct Reading {
@@ -30,13 +34,24 @@ struct Reading {
 
 impl Walk {
     /// Its files have no times, so that equal content gives equal edits.
-    pub fn copy(source: PathBuf, target: PathBuf) -> Self {
-        Self { waiting: vec![(source, target)], reading: None, is_at_root: true, is_overlay: false }
+    pub fn copy(
+        source: PathBuf,
+        target: PathBuf,
+        is_skipped: impl Fn(&Path) -> bool + Send + 'static,
+    ) -> Self {
+        Self {
+            waiting: vec![(source, target)],
+            reading: None,
+            is_at_root: true,
+            is_overlay: false,
+            linked: HashMap::new(),
+            is_skipped: Box::new(is_skipped),
+        }
     }
 
     /// The changes that an overlay's upper folder holds, with paths relative to its root.
     pub fn overlay(upper: PathBuf) -> Self {
-        Self { is_overlay: true, ..Self::copy(upper, PathBuf::new()) }
+        Self { is_overlay: true, ..Self::copy(upper, PathBuf::new(), |_| false) }
     }
 
     fn visit(&mut self, source: &Path, target: PathBuf) -> io::Result<Option<Edit>> {
@@ -47,6 +62,7 @@ impl Walk {
         let change = if metadata.is_dir() {
             let names = fs::read_dir(source)?.map(|entry| Ok(entry?.file_name()));
             let mut names = names.collect::<io::Result<Vec<_>>>()?;
+            names.retain(|name| !(self.is_skipped)(&source.join(name)));
             names.sort();
             self.waiting.extend(names.iter().rev().map(|it| (source.join(it), target.join(it))));
             let mut mark = [0];
@@ -56,7 +72,12 @@ impl Walk {
             Change::Folder { mode: metadata.mode() & 0o7777, is_emptied }
         } else if metadata.is_symlink() {
             Change::Link { target: fs::read_link(source)?.into_os_string().into_vec() }
+        } else if let Some(first) = self.linked.get(&(metadata.dev(), metadata.ino())) {
+            Change::HardLink { target: first.clone().into_os_string().into_vec() }
         } else if metadata.is_file() {
+            if metadata.nlink() > 1 {
+                self.linked.insert((metadata.dev(), metadata.ino()), target.clone());
+            }
             let never_blocks = OFlags::NONBLOCK.bits() as i32;
             let file = File::options().read(true).custom_flags(never_blocks).open(source)?;
             return self.read(Reading { file, metadata, target, offset: 0 }).map(Some);
@@ -68,10 +89,17 @@ impl Walk {
         Ok(Some(Edit { path: target.into_os_string().into_vec(), change }))
     }
 
-    fn read(&mut self, reading: Reading) -> io::Result<Edit> {
-        let (Reading { file, metadata, offset, .. }, mut bytes) = (&reading, Vec::new());
-        let end = offset + file.take(EDIT_BATCH_BYTES as u64).read_to_end(&mut bytes)? as u64;
-        let is_unfinished = !bytes.is_empty() && end < metadata.len();
+    fn read(&mut self, mut reading: Reading) -> io::Result<Edit> {
+        let (Reading { file, metadata, offset, .. }, mut bytes) = (&mut reading, Vec::new());
+        let (end, is_unfinished) = loop {
+            let end = *offset + file.take(EDIT_BATCH_BYTES as u64).read_to_end(&mut bytes)? as u64;
+            let is_unfinished = !bytes.is_empty() && end < metadata.len();
+            if *offset == 0 || !is_unfinished || bytes.iter().any(|byte| *byte != 0) {
+                break (end, is_unfinished);
+            }
+            *offset = end;
+            bytes.clear();
+        };
         let modified = metadata.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default();
         let change = Change::File {
             mode: metadata.mode() & 0o7777,

@@ -94,8 +94,9 @@ impl Core {
                 .await
                 .map(|()| running);
         }
-        guest.command(Request::Configure(plan.launch.setting()), config.limit(30)).await?;
-        let is_started = running.starts_like(&plan.launch);
+        let (setting, is_afresh) = (plan.launch.setting(), plan.reloads());
+        guest.command(Request::Configure { setting, is_afresh }, config.limit(30)).await?;
+        let is_started = plan.is_started(&running, work);
         if !is_started {
             guest.stop_service(config, log).await?;
         }

@@ -8,12 +8,14 @@
 //! hidden tags, and are the cache.
 
 mod defaults;
+mod ignore;
 mod lock;
 mod microvm;
 mod namespaces;
 mod plan;
 mod recipe;
 mod request;
+mod settings;
 mod stage;
 mod step;
 

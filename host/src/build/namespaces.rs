@@ -50,7 +50,7 @@ impl Core {
             None => self.bare_image(plan).await.map_err(CallError::Host)?.into(),
         };
         let earlier = Launch::of(&previous.summary.machine).map_err(CallError::Host)?;
-        let is_started = earlier.has_finished && earlier.starts_like(&plan.launch);
+        let is_started = earlier.has_finished && plan.is_started(&earlier, work);
         let disk_mib = plan.build.disk_mib.unwrap_or(DEFAULT_DISK_MIB);
         let room = (u64::from(plan.machine.memory_mib) + u64::from(disk_mib)) << 20;
         let guest =
@@ -80,7 +80,7 @@ impl Core {
         };
         let ran = run.await;
         guest.end().await;
-        let (launch, edits) = ran?;
+        let (launch, edits) = ran.map_err(|error| with_hint(error, plan.rung))?;
         let machine = Machine { launch: launch.stored(), ..plan.machine.clone() };
         let stored = self.snapshots.with_store(move |store| {
             store.derive(&outlet.naming, &previous, (outlet.origin(), machine), edits)
@@ -156,5 +156,18 @@ impl Core {
             store.delete(&tag, Dependents::Unlink).map(|_| snapshot)
         };
         self.snapshots.with_store(publish).await
+    }
+}
+
+fn with_hint(error: CallError, rung: Rung) -> CallError {
+    const SIGNS: [&str; 5] = ["chown", "ownership", "set groups", "setuid", "not permitted"];
+    match error {
+        CallError::Failed(reason) if SIGNS.iter().any(|sign| reason.contains(sign)) => {
+            CallError::Failed(format!(
+                "{reason}\nA sandbox on the {rung} rung has one user and no capabilities, so it \
+                 cannot change owners or users. The microvm rung can"
+            ))
+        }
+        other => other,
     }
 }

@@ -1,7 +1,5 @@
 //! What a build starts from, and its stages. Each stage's key stands for all that leads to it.
 
-use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
@@ -9,11 +7,12 @@ use warmfork_rootfs::{Cache, Image, ImageConfig, ImageOptions, Kernel, Source};
 use warmfork_snapshots::{Blob, Machine, Snapshot, Store};
 
 use super::request::Root;
+use super::settings::{overridden, within};
 use super::{Build, Step, check_modules, microvm, namespaces};
 use crate::controller::Core;
 use crate::guest::AGENT;
-use crate::launch::{Launch, check_env};
-use crate::{Error, Exec, Language, Rung, blocking};
+use crate::launch::Launch;
+use crate::{Error, Language, Rung, blocking};
 
 pub(super) struct Plan {
     pub build: Arc<Build>,
@@ -89,6 +88,11 @@ impl Core {
         } else {
             namespaces::machine(rung, size.1)
         };
+        if rung != Rung::MicroVm && (kernel.is_some() || !build.kernel_args.is_empty()) {
+            (build.progress)(&format!(
+                "warning: the {rung} rung runs on the host's kernel, as it is"
+            ));
+        }
         let asked = build.clone();
         let fetch = move || {
             let image = fetch_image(&cache, &asked)?;
@@ -187,13 +191,29 @@ impl Plan {
         self.stages.iter().map(|stage| stage.key.clone()).collect()
     }
 
-    /// Whether the start command is the caller's own choice, whose failure is the build's.
+    /// Whether the start command is the caller's own choice, and not what it inherits.
     pub fn names_its_start(&self) -> bool {
-        self.build.start.is_some() || self.build.cmd.is_some() || !self.build.after_ready.is_empty()
+        self.build.start.is_some() || self.build.cmd.is_some()
+    }
+
+    /// Whether a guest that has `earlier` needs no new start for `work`. A build that names its
+    /// start command runs it once, even if its base did: its steps may have changed the code.
+    pub fn is_started(&self, earlier: &Launch, work: &Work) -> bool {
+        let is_first = matches!(work, Work::Start) || self.build.after_ready.is_empty();
+        earlier.starts_like(&self.launch) && !(is_first && self.names_its_start())
+    }
+
+    /// Whether it names a module that its base has loaded, for the same reason.
+    pub fn reloads(&self) -> bool {
+        let Start::Snapshot(base) = &self.start else { return false };
+        let machine = &base.summary.machine;
+        let node_modules = Launch::of(machine).unwrap_or_default().node_modules;
+        machine.preload.iter().chain(&node_modules).any(|name| self.build.preload.contains(name))
     }
 
     fn add_stages(&mut self) -> Result<(), Error> {
         let (build, launch) = (&self.build, &self.launch);
+        let (names_its_start, reloads) = (self.names_its_start(), self.reloads());
         let mut key = self.first_key()?;
         let mut add = |work, what: Value| {
             key = blake3::hash(format!("{key}{what}").as_bytes()).to_hex()[..40].into();
@@ -203,7 +223,8 @@ impl Plan {
             let digest = step.digest(launch)?;
             add(Work::Step(step.clone(), digest.clone()), json!(["step", digest]));
         }
-        let starting = json!([launch.setting(), launch.start_command(), launch.ready]);
+        let starting =
+            json!([launch.setting(), launch.start_command(), launch.ready, names_its_start]);
         if self.rung == Rung::MicroVm && !build.after_ready.is_empty() {
             add(Work::Start, json!(["start", starting]));
         }
@@ -212,7 +233,7 @@ impl Plan {
             add(Work::AfterReady(step.clone(), digest.clone()), json!(["after", starting, digest]));
         }
         let Machine { preload, memory_mib, .. } = &self.machine;
-        add(Work::Finish, json!(["finish", launch, preload, memory_mib, build.start.is_some()]));
+        add(Work::Finish, json!(["finish", launch, preload, memory_mib, names_its_start, reloads]));
         Ok(())
     }
 
@@ -256,58 +277,10 @@ fn fetch_image(cache: &Cache, build: &Build) -> Result<Image, Error> {
         }
     };
     let options = ImageOptions { disk_bytes, max_unpacked_bytes: bytes(build.max_unpacked_mib) };
-    cache.image(&source, &options, progress).map_err(Error::of_rootfs)
-}
-
-/// An image's or a base's settings, under a build's own.
-fn overridden(inherited: Launch, build: &Build) -> Result<Launch, Error> {
-    let mut launch = inherited.clone();
-    launch
-        .env
-        .extend(build.env.iter().map(|(name, text)| (name.clone(), expand(text, &inherited.env))));
-    launch.workdir = build
-        .workdir
-        .as_ref()
-        .map(|path| within(inherited.workdir.as_deref(), path))
-        .or(launch.workdir);
-    launch.user = build.user.clone().or(launch.user);
-    launch.language = build.language.or(launch.language);
-    if let Some(argv) = &build.start {
-        (launch.entrypoint, launch.cmd) = (argv.clone(), Vec::new());
+    let mut image = cache.image(&source, &options, progress).map_err(Error::of_rootfs)?;
+    if matches!(build.root, Root::DefaultImage) {
+        // Another image may lack this locale, and Postgres then refuses to start.
+        image.config.env.push(("LANG".into(), "C.UTF-8".into()));
     }
-    launch.cmd = build.cmd.clone().unwrap_or(launch.cmd);
-    let command = launch.start_command();
-    // A base's check is of the base's command.
-    let inherited_check = inherited.ready.filter(|_| build.start.is_none());
-    launch.ready = build.ready.clone().or(inherited_check);
-    launch.has_finished = false;
-    check_env(&launch.env)?;
-    if !command.is_empty() {
-        Exec::new(command)
-            .check()
-            .map_err(|error| Error::invalid(format!("the start command is wrong: {error}")))?;
-    }
-    Ok(launch)
-}
-
-fn within(workdir: Option<&str>, path: &str) -> String {
-    Path::new(workdir.unwrap_or("/")).join(path).to_string_lossy().into_owned()
-}
-
-/// Puts in each `${NAME}` that is known, and leaves all else as it is.
-fn expand(text: &str, known: &BTreeMap<String, String>) -> String {
-    let lookup = |name| {
-        known
-            .get(name)
-            .map(String::as_str)
-            .or((name == "PATH").then_some(warmfork_protocol::SEARCH_PATH))
-    };
-    let mut parts = text.split("${");
-    let first = parts.next().unwrap_or_default().to_owned();
-    parts.fold(first, |done, part| {
-        match part.split_once('}').and_then(|(name, rest)| Some((lookup(name)?, rest))) {
-            Some((value, rest)) => done + value + rest,
-            None => done + "${" + part,
-        }
-    })
+    Ok(image)
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use warmfork_rootfs::Source;
 
@@ -41,6 +42,7 @@ pub struct Build {
     pub(super) start: Option<Vec<String>>,
     pub(super) cmd: Option<Vec<String>>,
     pub(super) ready: Option<Ready>,
+    pub(super) ready_timeout: Option<Duration>,
     pub(super) after_ready: Vec<Step>,
     pub(super) language: Option<Language>,
     pub(super) preload: Vec<String>,
@@ -95,6 +97,7 @@ impl Build {
             start: None,
             cmd: None,
             ready: None,
+            ready_timeout: None,
             after_ready: Vec::new(),
             language: None,
             preload: Vec::new(),
@@ -180,7 +183,7 @@ impl Build {
         Self { max_unpacked_mib: Some(limit), ..self }
     }
 
-    /// Sets a variable, over the image's `ENV`. `${NAME}` in it is what the image has for `NAME`.
+    /// Sets a variable, over the image's `ENV`. `$NAME` and `${NAME}` in it are expanded if known.
     pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.env.insert(name.into(), value.into());
         self
@@ -215,6 +218,11 @@ impl Build {
     /// Takes the snapshot only once this passes.
     pub fn ready(self, ready: Ready) -> Self {
         Self { ready: Some(ready), ..self }
+    }
+
+    /// How long the ready check may take to pass, up to a day. The default is 60 s.
+    pub fn ready_timeout(self, timeout: Duration) -> Self {
+        Self { ready_timeout: Some(timeout), ..self }
     }
 
     /// Adds a step that runs once the start command is ready.

@@ -40,7 +40,8 @@ impl Plan {
         log: &Log,
     ) -> Result<bool, CallError> {
         let (launch, command) = (&self.launch, self.launch.start_command());
-        let must_work = self.names_its_start() || launch.ready.is_some();
+        let must_work =
+            self.names_its_start() || launch.ready.is_some() || !self.build.after_ready.is_empty();
         let tolerate = |failure: String| {
             if must_work {
                 return Err(CallError::Failed(log.explain(&failure)));
@@ -63,6 +64,10 @@ impl Plan {
         };
         match failure_of(&state) {
             Some(failure) => tolerate(failure),
+            None if state.is_running && launch.ready.is_none() => {
+                log.say("it has no ready check, and is taken to be ready; add one to be sure");
+                Ok(false)
+            }
             None => Ok(!state.is_running),
         }
     }

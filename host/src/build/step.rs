@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use warmfork_protocol::{Change, Edit, Request, Setting, Walk, next_batch};
 
+use super::ignore::Ignored;
 use crate::execution::Listener;
 use crate::guest::{CallError, Guest};
 use crate::launch::{Launch, show_command};
@@ -24,6 +25,8 @@ pub struct Step {
     timeout: Duration,
     /// Where a recipe has it.
     pub(super) place: Option<String>,
+    /// The recipe's folder.
+    pub(super) context: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone)]
@@ -39,7 +42,7 @@ impl Step {
     }
 
     /// Copies a file of the host's, or what a folder holds. A file goes into `to` if that ends in
-    /// `/`. A relative `to` is in the working directory.
+    /// `/`. A relative `to` is in the working directory. The folder's `.dockerignore` applies.
     pub fn copy(from: impl Into<PathBuf>, to: impl Into<String>) -> Self {
         Self::of(Action::Copy { from: from.into(), to: to.into() })
     }
@@ -55,7 +58,7 @@ impl Step {
     }
 
     fn of(action: Action) -> Self {
-        Self { action, user: None, timeout: Duration::from_secs(3600), place: None }
+        Self { action, user: None, timeout: Duration::from_secs(3600), place: None, context: None }
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {
@@ -77,13 +80,26 @@ impl Step {
         let what = match &self.action {
             Action::Run(argv) => serde_json::json!([argv, self.setting(launch)]),
             Action::Copy { from, to } => {
-                let mut reader = Reader::new(from, to, launch);
                 let unreadable = |error| Error::invalid(format!("cannot {self}: {error}"));
+                let mut reader = self.reader(from, to, launch).map_err(unreadable)?;
                 while !reader.next().map_err(unreadable)?.is_empty() {}
                 serde_json::json!([reader.digest(), self.user, launch.workdir])
             }
         };
-        Ok(what.to_string())
+        let workdirs_owner = launch.workdir.as_ref().and(launch.user.as_ref());
+        Ok(serde_json::json!([what, workdirs_owner]).to_string())
+    }
+
+    fn reader(&self, from: &Path, to: &str, launch: &Launch) -> io::Result<Reader> {
+        let mut target = Path::new(launch.workdir.as_deref().unwrap_or("/")).join(to);
+        if (to.ends_with('/') || to == ".") && !from.is_dir() {
+            target.extend(from.file_name());
+        }
+        let ignored = Ignored::in_folder(self.context.as_deref().unwrap_or(from))?;
+        let walk = Walk::copy(from.into(), target.components().collect(), move |path| {
+            ignored.covers(path)
+        });
+        Ok(Reader { walk, hasher: blake3::Hasher::new() })
     }
 
     pub(super) async fn carry_out(
@@ -110,11 +126,12 @@ impl Step {
                 }
             }
             Action::Copy { from, to } => {
-                let mut reader = Reader::new(from, to, launch);
+                let unreadable = |error: io::Error| CallError::Failed(error.to_string());
+                let mut reader = self.reader(from, to, launch).map_err(unreadable)?;
                 loop {
                     let batch;
                     (batch, reader) = blocking(move || (reader.next(), reader)).await;
-                    let edits = batch.map_err(|error| CallError::Failed(error.to_string()))?;
+                    let edits = batch.map_err(unreadable)?;
                     if edits.is_empty() {
                         break;
                     }
@@ -161,15 +178,6 @@ struct Reader {
 }
 
 impl Reader {
-    fn new(from: &Path, to: &str, launch: &Launch) -> Self {
-        let mut target = Path::new(launch.workdir.as_deref().unwrap_or("/")).join(to);
-        if (to.ends_with('/') || to == ".") && !from.is_dir() {
-            target.extend(from.file_name());
-        }
-        let walk = Walk::copy(from.into(), target.components().collect());
-        Self { walk, hasher: blake3::Hasher::new() }
-    }
-
     fn next(&mut self) -> io::Result<Vec<Edit>> {
         let batch = next_batch(&mut self.walk)?;
         self.hasher.update(&postcard::to_stdvec(&batch).map_err(io::Error::other)?);

@@ -90,7 +90,7 @@ impl Editor<'_> {
             Change::File { mode, modified, offset, bytes } => {
                 let file = match writing {
                     _ if offset == 0 => remove(&path).and_then(|()| File::create_new(&path))?,
-                    Some((last, file, length)) if last == path && length == offset => file,
+                    Some((last, file, length)) if last == path && length <= offset => file,
                     _ => return Err(io::Error::other("its pieces are out of order")),
                 };
                 file.write_all_at(&bytes, offset)?;
@@ -103,6 +103,11 @@ impl Editor<'_> {
             }
             Change::Link { target } => {
                 remove(&path).and_then(|()| symlink(OsStr::from_bytes(&target), &path))?;
+            }
+            Change::HardLink { target } => {
+                // A link to a symbolic link does not follow it.
+                let first = self.resolve(Path::new(OsStr::from_bytes(&target)))?;
+                return remove(&path).and_then(|()| fs::hard_link(first, &path));
             }
             Change::Remove => return remove(&path),
         }
@@ -163,6 +168,7 @@ mod tests {
             (vec![("../outside", piece(0))], "leaves the root"),
             (vec![(outside.to_str().unwrap(), Change::Remove)], "leaves the root"),
             (vec![("up", up.clone()), ("up/outside", piece(0))], "through a link"),
+            (vec![("in", Change::HardLink { target: b"../outside".into() })], "leaves the root"),
             (vec![("shared", piece(3))], "out of order"),
             (vec![("tmp/", up)], "must stay a folder"),
         ] {

@@ -2,6 +2,7 @@
 //!
 //! One stays while a tagged snapshot's build has it. One of a failed build stays for a week.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
@@ -19,7 +20,8 @@ pub(crate) fn stage_tag(key: &str) -> String {
 }
 
 impl Snapshots {
-    /// The last of `keys` that a whole snapshot has, with its index. `own_tag` is tried first.
+    /// The last of `keys` that a whole snapshot has, with its index. `own_tag` is tried first, and
+    /// then the newest.
     pub(crate) async fn last_built(
         &self,
         keys: &[String],
@@ -28,10 +30,11 @@ impl Snapshots {
         let (keys, own_tag) = (keys.to_vec(), own_tag.to_owned());
         self.with_store(move |store| {
             let mut tags: HashMap<String, Vec<String>> = HashMap::new();
-            for (tag, summary) in store.summaries()? {
+            let mut all = store.summaries()?;
+            all.sort_by_key(|(tag, it)| (*tag != own_tag, Reverse(it.origin.created_at_unix)));
+            for (tag, summary) in all {
                 if let Some(key) = summary.origin.stages.last() {
-                    let same = tags.entry(key.clone()).or_default();
-                    same.insert(if tag == own_tag { 0 } else { same.len() }, tag);
+                    tags.entry(key.clone()).or_default().push(tag);
                 }
             }
             Ok(keys.iter().enumerate().rev().find_map(|(index, key)| {

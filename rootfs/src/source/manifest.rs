@@ -170,7 +170,8 @@ fn is_image_type(kind: &str) -> bool {
 
 fn not_an_image(job: &Job, kind: &str) -> Error {
     if kind.starts_with("application/vnd.warmfork") {
-        return job.refuse("it is a snapshot, not an image. Get it with `warmfork pull`");
+        return job
+            .refuse("it is a snapshot, not an image. Get it with `warmfork pull`, or `unpack`");
     }
     job.refuse(format!("it is an artifact of the type {kind:?}, not a container image"))
 }

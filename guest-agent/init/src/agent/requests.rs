@@ -57,7 +57,9 @@ impl Agent {
                 return Ok(Some(Reply::Done));
             }
             Request::Renew(renewal) => self.renew(caller, &renewal)?,
-            Request::Configure(setting) => return done(self.configure(setting)),
+            Request::Configure { setting, is_afresh } => {
+                return done(self.configure(setting, is_afresh));
+            }
             Request::StartEvaluator { wants_node, preload } => {
                 self.gathered = None;
                 let argv = evaluator::choose(wants_node, preload)?;
@@ -124,8 +126,10 @@ impl Agent {
         Ok(())
     }
 
-    fn configure(&mut self, setting: Setting) -> Result<()> {
-        if std::mem::replace(&mut self.environment.setting, setting) != self.environment.setting {
+    fn configure(&mut self, setting: Setting, is_afresh: bool) -> Result<()> {
+        if std::mem::replace(&mut self.environment.setting, setting) != self.environment.setting
+            || is_afresh
+        {
             let (interpreter, workload) =
                 (std::mem::take(&mut self.interpreter), &mut self.workload);
             self.commands.abandon(interpreter.end(workload));

@@ -14,7 +14,7 @@ use super::request::{DISK_MIB, MEMORY_MIB, Replaces, Root, VCPUS};
 use super::{Build, Step, check_modules};
 use crate::launch::check_env;
 use crate::snapshots::checked_name;
-use crate::{Error, Language, Ready};
+use crate::{Error, Language, Ready, Rung};
 
 const FILE_NAME: &str = "warmfork.toml";
 const MAX_BYTES: u64 = 1 << 20;
@@ -69,7 +69,7 @@ impl Build {
 }
 
 /// PowerShell saves UTF-16. Fails with the number of the first line that is not text.
-fn decode(bytes: &[u8]) -> Result<String, usize> {
+pub(super) fn decode(bytes: &[u8]) -> Result<String, usize> {
     let wide = |unit: fn([u8; 2]) -> u16| {
         let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
         String::from_utf16(&units).map_err(|_| 1)
@@ -122,7 +122,10 @@ fn read_field(build: Build, field: Field, folder: Option<&Path>) -> Result<Build
         "kernel" => build.kernel(path_of(field, folder)?),
         "base" => build.base(field.check(checked_name("tag", &field.scalar()?))?),
         "packages" => field.list()?.into_iter().fold(build, Build::package),
-        "rung" => build.rung(field.check(field.text()?.parse())?),
+        "rung" => {
+            let rung = field.text()?.parse().ok().filter(|rung: &Rung| rung.has_snapshots());
+            build.rung(field.check(rung.ok_or("use microvm, container or forkserver"))?)
+        }
         "engine" => build.engine(field.check(field.text()?.parse())?),
         "kernel_args" => field.list()?.into_iter().fold(build, Build::kernel_arg),
         "memory_mib" => build.memory_mib(field.number(MEMORY_MIB)?),
@@ -141,7 +144,7 @@ fn read_field(build: Build, field: Field, folder: Option<&Path>) -> Result<Build
         "start" if field.is_false() => build.start([""; 0]),
         "start" => build.start(field.command()?),
         "cmd" => build.cmd(field.list()?),
-        "ready" => build.ready(read_ready(field)?),
+        "ready" => read_ready(build, field)?,
         "language" => build.language(field.check(field.text()?.parse())?),
         "preload" => field.list()?.into_iter().fold(build, Build::preload),
         key => unreachable!("{key} is among the keys, and has no meaning"),
@@ -149,7 +152,14 @@ fn read_field(build: Build, field: Field, folder: Option<&Path>) -> Result<Build
 }
 
 fn read_step(header: Field, folder: Option<&Path>) -> Result<Step, Error> {
-    let fields = header.table()?.only(&["run", "copy", "to", "user", "timeout_secs"])?;
+    let fields = header.table()?;
+    if let Some(field) = fields.get("workdir").or(fields.get("env")) {
+        let key = field.key;
+        return Err(field.mistake(format_args!(
+            "a step has no `{key}` of its own; use `cd` or `NAME=value` in its command, or move it above the first [table]"
+        )));
+    }
+    let fields = fields.only(&["run", "copy", "to", "user", "timeout_secs"])?;
     let lacks = || header.mistake("this step does nothing; give it `run`, or `copy` and `to`");
     let action = fields.one_of(&["run", "copy"])?.ok_or_else(lacks)?;
     let mut step = if action.key == "run" {
@@ -163,11 +173,11 @@ fn read_step(header: Field, folder: Option<&Path>) -> Result<Step, Error> {
         to.check(step.check()).map(|()| step)?
     };
     step.user = fields.get("user").map(Field::scalar).transpose()?;
-    step.place = Some(action.place());
+    (step.place, step.context) = (Some(action.place()), folder.map(Into::into));
     Ok(fields.get("timeout_secs").map(seconds).transpose()?.into_iter().fold(step, Step::timeout))
 }
 
-fn read_ready(header: Field) -> Result<Ready, Error> {
+fn read_ready(build: Build, header: Field) -> Result<Build, Error> {
     let fields = header.table()?.only(&["command", "port", "http", "timeout_secs"])?;
     let lacks = || header.mistake("this checks nothing; give it `command`, `port` or `http`");
     let check = fields.one_of(&["command", "port", "http"])?.ok_or_else(lacks)?;
@@ -176,7 +186,12 @@ fn read_ready(header: Field) -> Result<Ready, Error> {
         "port" => Ready::port(check.number(1..=u16::MAX)?),
         _ => check.check(Ready::http(check.text()?))?,
     };
-    Ok(fields.get("timeout_secs").map(seconds).transpose()?.into_iter().fold(ready, Ready::timeout))
+    Ok(fields
+        .get("timeout_secs")
+        .map(seconds)
+        .transpose()?
+        .into_iter()
+        .fold(build.ready(ready), Build::ready_timeout))
 }
 
 fn seconds(field: Field) -> Result<Duration, Error> {

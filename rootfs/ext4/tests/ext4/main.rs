@@ -41,14 +41,14 @@ fn run(command: &mut Command) -> String {
     stdout.into()
 }
 
-/// They are named `number-1` and so on.
+/// They are named `layer number-1` and so on.
 fn convert_streams<'a>(
     streams: impl IntoIterator<Item = impl Read + Send + 'a>,
     image: &Path,
     options: &Options,
 ) -> Result<(), Error> {
     let layers = streams.into_iter().zip(1..).map(|(stream, number)| Layer {
-        name: format!("number-{number}"),
+        name: format!("layer number-{number}"),
         open: Box::new(move || Ok(Box::new(stream))),
     });
     from_layers(layers.collect(), image, options)

@@ -78,7 +78,7 @@ pub struct Arguments {
     #[arg(long, value_name = "URL", group = "ready", value_parser = Ready::http)]
     ready_http: Option<Ready>,
     /// How long to wait for that [default: 60]
-    #[arg(long, value_name = "SECONDS", requires = "ready")]
+    #[arg(long, value_name = "SECONDS")]
     ready_timeout: Option<u64>,
     /// A shell command to run once it is ready; may be repeated
     #[arg(long, value_name = "COMMAND")]
@@ -190,10 +190,13 @@ impl Arguments {
         build = self.no_start.then_some([""; 0]).into_iter().fold(build, Build::start);
         build = Some(self.cmd).filter(|cmd| !cmd.is_empty()).into_iter().fold(build, Build::cmd);
         let ready = self.ready_command.map(shell).map(Ready::command);
-        if let Some(ready) = ready.or(self.ready_port.map(Ready::port)).or(self.ready_http) {
-            let timeout = self.ready_timeout.map(Duration::from_secs);
-            build = build.ready(timeout.into_iter().fold(ready, Ready::timeout));
-        }
+        let ready = ready.or(self.ready_port.map(Ready::port)).or(self.ready_http);
+        build = ready.into_iter().fold(build, Build::ready);
+        build = self
+            .ready_timeout
+            .map(Duration::from_secs)
+            .into_iter()
+            .fold(build, Build::ready_timeout);
         build =
             self.after_ready.into_iter().map(shell).map(Step::run).fold(build, Build::after_ready);
         build = self.language.into_iter().fold(build, Build::language);

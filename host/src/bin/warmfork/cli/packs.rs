@@ -68,6 +68,10 @@ struct Arrival {
 impl Pack {
     pub async fn run(self, config: Config) -> Result<u8> {
         let file = self.output.unwrap_or_else(|| format!("{}.pack", self.tag).into());
+        anyhow::ensure!(
+            file.as_os_str() != "-",
+            "a pack cannot go to standard output: name a file"
+        );
         let sent = export(&config, &self.tag, warmfork::Pack::file(&file)).await?;
         report(self.json, sent, &file.to_string_lossy())
     }
