@@ -23,6 +23,12 @@ const WAITING: &str = "waiting for a job";
 const SAVE: &str = "migrate_set_parameter max-bandwidth 10G\nmigrate \"exec:cat >state\"\n\
     info migrate\nquit\n";
 
+/// QEMU's `VMRUN` changes the CPU's interrupt requests without their lock, so it can drop the lab's
+/// timer. A guest that then spins keeps the only CPU for ever. Any later interrupt delivers the
+/// timer too, so a key is pressed now and then.
+const NUDGE: &[u8] = b"sendkey shift\n";
+const NUDGE_PERIOD: Duration = Duration::from_millis(250);
+
 /// The status that timeout(1) gives.
 const TIMED_OUT: u8 = 124;
 const BOOT_LIMIT: Duration = Duration::from_secs(600);
@@ -54,9 +60,11 @@ impl Machine<'_> {
     pub fn resume(&self, booted: &Path, job: &[u8], limit: Option<Duration>) -> Result<u8> {
         let start = Instant::now();
         let mut emulator = self.start(booted, job, |qemu| {
-            qemu.args(["-incoming", "exec:cat state"]).stdin(Stdio::null()).stdout(io::stderr())
+            qemu.args(["-incoming", "exec:cat state", "-monitor", "stdio"]);
+            qemu.stdin(Stdio::piped()).stdout(Stdio::null())
         })?;
-        let mut status = Vec::new();
+        let mut monitor = emulator.process.stdin.take().context("QEMU has no monitor")?;
+        let (mut status, mut nudged) = (Vec::new(), start);
         loop {
             // In this order, no output that came before the end is missed.
             let running = emulator.check_running();
@@ -71,6 +79,12 @@ impl Machine<'_> {
             if let Some(limit) = limit.filter(|&limit| start.elapsed() > limit) {
                 say!("the lab was stopped at its time limit of {} s", limit.as_secs());
                 return Ok(TIMED_OUT);
+            }
+            // On the virtual clock the CPU's own thread runs the timers, and keys would be counted.
+            if !self.hardware.virtual_clock && nudged.elapsed() >= NUDGE_PERIOD {
+                // If QEMU has gone, the next round says why.
+                let _ = monitor.write_all(NUDGE);
+                nudged = Instant::now();
             }
             sleep(POLL);
         }
