@@ -27,6 +27,7 @@ mod library;
 mod lineage;
 mod paging;
 mod rest;
+mod slow;
 mod storage_faults;
 mod transitions;
 mod workspaces;
@@ -227,13 +228,18 @@ fn main() -> ExitCode {
         .chain(BUILDING)
         .map(|test| (test, false))
         .chain(ON_XFS.iter().map(|test| (test, true)));
-    for ((name, test), is_on_xfs) in tests {
+    for ((function, test), is_on_xfs) in tests {
         for (world, counts) in worlds.iter().zip(&mut counts) {
             let name =
-                format!("{name}{} [{}]", if is_on_xfs { " on xfs" } else { "" }, world.engine);
+                format!("{function}{} [{}]", if is_on_xfs { " on xfs" } else { "" }, world.engine);
             if filters.is_empty() || filters.iter().any(|filter| name.contains(filter)) {
                 let started = Instant::now();
-                let test = || test(if is_on_xfs { world.on_xfs() } else { world });
+                let test = || {
+                    if filters.is_empty() {
+                        slow::skip_if_slow(function);
+                    }
+                    test(if is_on_xfs { world.on_xfs() } else { world })
+                };
                 let verdict = run(test, world, required.contains(&world.engine), counts);
                 println!("test {name} ... {verdict} ({} s)", started.elapsed().as_secs());
             }

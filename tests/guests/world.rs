@@ -48,9 +48,12 @@ pub fn needs_root() {
     skip_unless(rustix::process::geteuid().is_root(), "it needs root");
 }
 
+pub fn is_in_lab() -> bool {
+    std::env::var_os("WARMFORK_IN_LAB").is_some()
+}
+
 pub fn needs_the_lab() {
-    let is_in_lab = std::env::var_os("WARMFORK_IN_LAB").is_some();
-    skip_unless(is_in_lab, "it needs the lab's known settings, and changes them");
+    skip_unless(is_in_lab(), "it needs the lab's known settings, and changes them");
 }
 
 impl World {

@@ -32,14 +32,25 @@ pub fn command() -> Command {
     cargo
 }
 
-/// The programs of one release build.
+/// Cargo's `subcommand` on all that has tests. Builds that select the same packages get the same
+/// features, so that nothing is compiled twice.
+pub fn on_tested_packages(subcommand: &str) -> Command {
+    let mut cargo = command();
+    cargo.args([subcommand, "--workspace", "--exclude", "warmfork-monty-worker"]);
+    cargo
+}
+
+/// The programs of one build.
 pub struct Programs(Vec<(String, PathBuf)>);
 
 impl Programs {
-    /// Builds what cargo's `selection` arguments name.
+    /// Builds, for release, what cargo's `selection` arguments name.
     pub fn build(selection: &[&str]) -> Result<Self> {
-        let format = "--message-format=json-render-diagnostics";
-        let messages = command().args(["build", "--release", format]).args(selection).read()?;
+        Self::built_by(command().args(["build", "--release"]).args(selection))
+    }
+
+    pub fn built_by(cargo: &mut Command) -> Result<Self> {
+        let messages = cargo.arg("--message-format=json-render-diagnostics").read()?;
         let programs = messages.lines().filter_map(|line| {
             let message: Value = serde_json::from_str(line).ok()?;
             let name = message["target"]["name"].as_str()?;

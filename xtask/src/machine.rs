@@ -3,6 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Mutex;
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
@@ -89,6 +90,9 @@ pub fn install(packages: &[&str]) -> Result<()> {
     if packages.is_empty() {
         return Ok(());
     }
+    // `apt-get update` fails, rather than waits, while another runs.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
     let names = packages.join(" ");
     ensure!(
         find_program("apt-get").is_some(),

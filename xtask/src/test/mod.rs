@@ -6,6 +6,8 @@ mod packages;
 mod suites;
 mod tools;
 
+use std::panic::resume_unwind;
+use std::thread::{self, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -22,7 +24,7 @@ const CPU_TESTS: &str = "cpu::";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Full-size tests, and the `cpu::` tests again on a second CPU model and on Linux 6.1
+    /// Full-size tests of the release binary, and the `cpu::` tests again on a second CPU model and on Linux 6.1
     #[arg(long, conflicts_with = "quick")]
     full: bool,
     /// Leave out the real-guest suite
@@ -47,21 +49,40 @@ pub fn main(args: Args) -> Result<u8> {
         return Ok(0);
     }
     let mut steps = Steps::default();
+    let lints_only = args.lint && !args.full && !args.quick && args.filter.is_none();
+    let subject =
+        if lints_only { None } else { steps.run("set-up", || Subject::prepare(args.full)) };
+    let without_guests = subject.as_ref().filter(|_| !args.guests);
+    // The lab has one CPU, so the others compile meanwhile. They run no tests, which would starve it.
+    thread::scope(|scope| {
+        let compiling = scope.spawn(|| lint_and_compile(&args, without_guests.is_some()));
+        let guests = subject.as_ref().filter(|_| !args.quick);
+        let tested = guests.map_or(Ok(()), |subject| test_guests(&args, subject, &mut steps));
+        steps.done.extend(joined(compiling).done);
+        tested
+    })?;
+    if let Some(subject) = without_guests {
+        steps.run("tests without guests", || subject.test_without_guests(args.filter.as_deref()));
+    }
+    Ok(steps.summarise())
+}
+
+/// Leaves the calling thread, and so all that it starts, at the lowest priority.
+fn lint_and_compile(args: &Args, builds_tests: bool) -> Steps {
+    // SAFETY: nice takes an integer only.
+    unsafe { libc::nice(19) };
+    let mut steps = Steps::default();
     if args.lint || args.filter.is_none() && !args.guests {
         lint::run(&mut steps);
     }
-    let lints_only = args.lint && !args.full && !args.quick && args.filter.is_none();
-    if !lints_only && let Some(subject) = steps.run("set-up", || Subject::prepare(args.full)) {
-        if !args.guests {
-            steps.run("tests without guests", || {
-                subject.test_without_guests(args.filter.as_deref())
-            });
-        }
-        if !args.quick {
-            test_guests(&args, &subject, &mut steps)?;
-        }
+    if builds_tests {
+        steps.run("building the tests without guests", suites::build_tests_without_guests);
     }
-    Ok(steps.summarise())
+    steps
+}
+
+fn joined<T>(thread: ScopedJoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 fn test_guests(args: &Args, subject: &Subject, steps: &mut Steps) -> Result<()> {

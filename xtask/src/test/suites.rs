@@ -1,15 +1,15 @@
 //! The test suites, and the variables by which they find things.
 
-use std::env;
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
+use std::{env, thread};
 
 use anyhow::{Result, ensure};
 use warmfork_rootfs::Cache;
 
-use super::{images, tools};
+use super::{images, joined, tools};
 use crate::cargo::{self, Programs};
 use crate::lab::{Hardware, Lab};
 use crate::process::Run;
@@ -37,63 +37,79 @@ const TEST_PROGRAMS: [(&str, &str); 10] = [
 /// What the suites test, and with what.
 pub struct Subject {
     warmfork: PathBuf,
+    guest_suite: PathBuf,
     clients: PathBuf,
     size: &'static str,
+    fixtures: Fixtures,
+}
+
+struct Fixtures {
     /// The images with [`EXTRA_PACKAGES`].
     extra_images: Vec<PathBuf>,
     oci_layout: PathBuf,
     registry: PathBuf,
 }
 
-impl Subject {
-    pub fn prepare(full: bool) -> Result<Self> {
+impl Fixtures {
+    fn prepare() -> Result<Self> {
         machine::ensure_image_tools()?;
         machine::ensure_programs(&TEST_PROGRAMS)?;
         let oci_layout = images::layout()?;
         let registry = tools::registry()?;
         tools::install_python_clients()?;
-        let size = if full { "full" } else { "small" };
         let cache = Cache::at(Cache::default_dir()?);
         let mut extra_images = Vec::new();
         for packages in EXTRA_PACKAGES {
             let packages: Vec<_> = packages.iter().map(|&name| name.into()).collect();
             extra_images.push(cache.default_image(&packages, &|step| say!("{step}"))?);
         }
-        let warmfork = cargo::build_warmfork()?;
-        // Tests that are built without optimisation would take very long to compile the payload.
+        Ok(Self { extra_images, oci_layout, registry })
+    }
+}
+
+impl Subject {
+    /// The full size tests the release binary. The small size spares that second build.
+    pub fn prepare(full: bool) -> Result<Self> {
+        // Fixtures mostly wait for downloads.
+        let (programs, fixtures) = thread::scope(|scope| {
+            let fixtures = scope.spawn(Fixtures::prepare);
+            let targets = ["--bin", "warmfork", "--test", "guests"];
+            (Programs::built_by(cargo::on_tested_packages("build").args(targets)), joined(fixtures))
+        });
+        let (programs, fixtures) = (programs?, fixtures?);
+        let warmfork = if full { cargo::build_warmfork()? } else { programs.path("warmfork")? };
+        // This compiles the wasm payload, which no test's time limit allows for.
         let data_dir = tempfile::tempdir()?;
         let mut first_use = Command::new(&warmfork);
         first_use.args(["run", "--min-isolation", "process", "--rung", "wasm", "-c", "pass"]);
         first_use.arg("--data-dir").arg(data_dir.path()).succeed()?;
         Ok(Self {
-            clients: tools::clients_dir(),
             warmfork,
-            size,
-            extra_images,
-            oci_layout,
-            registry,
+            guest_suite: programs.path("guests")?,
+            clients: tools::clients_dir(),
+            size: if full { "full" } else { "small" },
+            fixtures,
         })
     }
 
     pub fn test_without_guests(&self, filter: Option<&str>) -> Result<()> {
-        self.run_here(cargo::command().args(["test", "--workspace", "--no-fail-fast"]).args(filter))
+        self.run_here(cargo::on_tested_packages("test").arg("--no-fail-fast").args(filter))
     }
 
     pub fn test_guests_here(&self, filter: Option<&str>) -> Result<()> {
-        self.run_here(Command::new(build_guest_suite()?).args(filter).current_dir(suite_dir()))
+        self.run_here(Command::new(&self.guest_suite).args(filter).current_dir(suite_dir()))
     }
 
     pub fn test_guests_in_lab(&self, hardware: Hardware, filter: Option<&str>) -> Result<()> {
-        let suite = build_guest_suite()?;
         let mut lab = Lab::new(hardware)?;
-        let (warmfork, suite) = (lab.copy(&self.warmfork)?, lab.copy(&suite)?);
-        self.extra_images.iter().for_each(|image| lab.add_image(image));
-        lab.copy(&self.registry)?;
+        let (warmfork, suite) = (lab.copy(&self.warmfork)?, lab.copy(&self.guest_suite)?);
+        self.fixtures.extra_images.iter().for_each(|image| lab.add_image(image));
+        lab.copy(&self.fixtures.registry)?;
         lab.cd(&suite_dir());
         lab.env("WARMFORK_BIN", warmfork);
         lab.env("WARMFORK_TEST_SIZE", self.size);
         lab.env("WARMFORK_TEST_CLIENTS", &self.clients);
-        lab.env("WARMFORK_TEST_IMAGES", &self.oci_layout);
+        lab.env("WARMFORK_TEST_IMAGES", &self.fixtures.oci_layout);
         lab.env("WARMFORK_TEST_DIR", "/scratch");
         lab.env("WARMFORK_TEST_XFS_DIR", "/scratch-xfs");
         let command: Vec<_> = [suite].into_iter().chain(filter.map(PathBuf::from)).collect();
@@ -111,18 +127,17 @@ impl Subject {
         suite.env("WARMFORK_BIN", &self.warmfork);
         suite.env("WARMFORK_TEST_SIZE", self.size);
         suite.env("WARMFORK_TEST_CLIENTS", &self.clients);
-        suite.env("WARMFORK_TEST_IMAGES", &self.oci_layout);
+        suite.env("WARMFORK_TEST_IMAGES", &self.fixtures.oci_layout);
         suite.env("WARMFORK_TEST_DIR", scratch.path());
         let path = env::var_os("PATH").unwrap_or_default();
-        let folders = env::split_paths(&path).chain(self.registry.parent().map(PathBuf::from));
+        let folders =
+            env::split_paths(&path).chain(self.fixtures.registry.parent().map(PathBuf::from));
         suite.env("PATH", env::join_paths(folders)?).succeed()
     }
 }
 
-/// Apart from `warmfork`: built together, the suite's features would leak into that binary, and
-/// it would be compiled once more than for `cargo xtask lab`.
-fn build_guest_suite() -> Result<PathBuf> {
-    Programs::build(&["--package", "warmfork-tests", "--test", "guests"])?.path("guests")
+pub fn build_tests_without_guests() -> Result<()> {
+    cargo::on_tested_packages("test").arg("--no-run").succeed()
 }
 
 /// Where `cargo test` would run it.

@@ -1,0 +1,23 @@
+//! The tests that a small run leaves out in the lab, where each takes a minute or more.
+
+use warmfork_tests::size;
+
+use crate::world::{is_in_lab, skip_unless};
+
+/// Every module keeps a test that always runs.
+const SLOW_IN_THE_LAB: &[&str] = &[
+    "branch::a_guest_that_never_settles_is_one_instant",
+    "branch::a_stream_survives_many_branches",
+    "branch::the_tree_search_example_solves_its_task",
+    "disk::a_killed_build_leaves_its_image_clean",
+    "examples::data_analysis_has_its_modules_and_plots",
+    "examples::postgres_gives_each_fork_its_own_database",
+    "layers::memory_above_the_hole_survives_a_diff",
+    "paging::a_dead_handler_fails_its_child",
+    "storage_faults::a_full_disk_fails_only_the_branch",
+];
+
+pub fn skip_if_slow(test: &str) {
+    let is_left_out = size(true, false) && is_in_lab() && SLOW_IN_THE_LAB.contains(&test);
+    skip_unless(!is_left_out, "it is slow in the lab: name it, or pass --full");
+}
