@@ -23,7 +23,7 @@ pub use download::download;
 pub use error::{Error, ErrorKind};
 pub use ext4::check_ext4;
 pub use initramfs::Initramfs;
-pub use kernel::{Kernel, Module, UnpackedKernel};
+pub use kernel::{Kernel, Module, OnDemand, UnpackedKernel};
 pub use source::{Image, ImageConfig, ImageOptions, Source};
 pub use tool::MissingTool;
 

@@ -52,6 +52,7 @@ fn a_users_kernel_gets_the_modules_of_its_release() {
     for path in [&default.elf, &unpacked.bzimage] {
         let kernel = cache.kernel_from(path).unwrap();
         assert_eq!((&kernel.release, &kernel.modules), (&default.release, &default.modules));
+        assert_eq!(kernel.on_demand, default.on_demand);
         assert!(fs::read(kernel.elf).unwrap() == fs::read(&default.elf).unwrap());
     }
 }
@@ -128,4 +129,32 @@ fn cpio_reads_the_initramfs() {
     assert!(listing(&archive).contains("crw------- 1 0 0 5, 1 "));
     let link = Initramfs::new().symlink("/sh", "busybox").finish();
     assert!(listing(&link).ends_with(" sh -> busybox"));
+}
+
+#[test]
+fn modules_for_containers_follow_with_an_index() {
+    let (_, kernel, _) = cached();
+    let whole = kernel.initramfs(b"odd");
+    let first = Kernel { on_demand: Default::default(), ..kernel }.initramfs(b"odd");
+    let second = whole.strip_prefix(&first[..]).unwrap();
+    assert!(first.len().is_multiple_of(4), "Linux would not find the second archive");
+    assert!(second.len() < 3 << 20, "they take {} bytes of every guest", second.len());
+
+    let text = |command| String::from_utf8(filter(command, second)).unwrap();
+    let (index, listing) = (text("cpio -i --to-stdout on-demand/index"), text("cpio -t"));
+    for line in [
+        "fuse",
+        "char_major_10_200 tun",
+        "fs_overlay overlay",
+        "rtnl_link_veth veth",
+        "br_netfilter llc stp bridge br_netfilter",
+        "tcp_diag inet_diag tcp_diag",
+    ] {
+        assert!(index.lines().any(|found| found == line), "no {line:?} in {index}");
+    }
+    for file in index.lines().flat_map(|line| line.split(' ').skip(1)) {
+        assert!(listing.contains(&format!("on-demand/{file}\n")), "{file} is missing");
+    }
+    let tun = filter("cpio -i --to-stdout on-demand/tun | xz -d", second);
+    assert!(tun.starts_with(b"\x7fELF"));
 }

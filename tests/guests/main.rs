@@ -26,6 +26,7 @@ mod layers;
 mod library;
 mod lineage;
 mod paging;
+mod resources;
 mod rest;
 mod slow;
 mod storage_faults;
@@ -128,6 +129,10 @@ const TESTS: &[Test] = tests![
         compressed_memory_is_fetched_working_set_first,
         a_dead_handler_fails_its_child,
         a_dead_memory_server_fails_only_its_children,
+    ],
+    resources: [
+        the_kernel_loads_what_containers_need,
+        modules_travel_in_a_pack_of_any_image,
     ],
     storage_faults: [
         a_full_disk_fails_only_the_branch,

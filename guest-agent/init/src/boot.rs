@@ -1,16 +1,17 @@
 //! From the initramfs to a root that looks like a container's.
 
-use std::fs::{self, File};
+use std::fs;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::{io, mem};
 
 use anyhow::{Context, Result};
-use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount, mount_move};
 use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Resource, Rlimit, setrlimit};
+
+use crate::modules;
 
 /// The agent's own files. They live in memory, so renewing them touches no disk.
 pub const AGENT_DIR: &str = "/dev/.warmfork";
@@ -19,8 +20,10 @@ const ROOT_DEVICE: &str = "/dev/vda";
 pub fn prepare_guest() -> Result<()> {
     mount_at("/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")?;
     load_modules()?;
+    modules::keep().context("keeping the kernel's modules")?;
     switch_root()?;
     mount_kernel_filesystems()?;
+    modules::offer().context("making the modules' devices")?;
     fs::create_dir_all(AGENT_DIR)?;
     // The runner keeps a script there, as whatever user it runs.
     rustix::fs::chmod(AGENT_DIR, rustix::fs::Mode::from_raw_mode(0o1777))?;
@@ -35,10 +38,8 @@ fn load_modules() -> Result<()> {
     let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     paths.sort();
     for path in paths {
-        match rustix::system::finit_module(File::open(&path)?, c"", 0) {
-            Ok(()) | Err(Errno::EXIST) => fs::remove_file(&path)?,
-            Err(error) => return Err(error).context(format!("loading {}", path.display())),
-        }
+        modules::insert(&path).with_context(|| format!("loading {}", path.display()))?;
+        fs::remove_file(&path)?;
     }
     Ok(())
 }

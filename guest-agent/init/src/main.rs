@@ -12,6 +12,7 @@ mod host;
 mod identity;
 mod interpreter;
 mod lane;
+mod modules;
 mod output;
 mod parent;
 mod probe;
@@ -30,9 +31,11 @@ use warmfork_protocol::parent::LAUNCH_ARGUMENT;
 fn main() {
     // A kernel passes on what it does not know of its command line, so the name decides.
     let mut arguments = std::env::args();
-    let is_guest = arguments.next().is_some_and(|name| name == "/init") && std::process::id() == 1;
+    let name = arguments.next().unwrap_or_default();
+    let is_guest = name == "/init" && std::process::id() == 1;
     let Err(error) = match arguments.next().as_deref() {
         _ if is_guest => run_guest(),
+        _ if modules::is_modprobe(&name) => modules::modprobe(&name),
         Some(LAUNCH_ARGUMENT) => parent::launch(),
         Some(parent::SERVE_ARGUMENT) => parent::serve(),
         _ => Err(anyhow::anyhow!("only warmfork starts this program")),

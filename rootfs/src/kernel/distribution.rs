@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{Module, modules};
+use super::Module;
+use super::modules::ModuleFolder;
 use crate::debian::{Index, Mirrors, PackageName};
 use crate::tool::{self, APT_CACHE, APT_GET, DPKG_DEB};
 use crate::{Cache, Error, MissingTool, Progress};
@@ -23,7 +24,7 @@ impl UnpackedKernel {
     /// The modules `names` and their dependencies, in load order, without those that are built in.
     /// What a module only requests at run time, such as a cipher, must be named too.
     pub fn modules(&self, names: &[&str]) -> Result<Vec<Module>, Error> {
-        modules::load(&self.modules_dir, names)
+        ModuleFolder::open(&self.modules_dir)?.load(names)
     }
 
     fn find_in(root: &Path) -> Option<Self> {

@@ -1,9 +1,10 @@
-//! The guest kernel: an ELF file, and the modules that it needs to reach its disk and the host.
+//! The guest kernel: an ELF file, the modules that it boots with, and those that it may load later.
 
 mod binary;
 mod compression;
 mod distribution;
 mod modules;
+mod on_demand;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,13 +16,16 @@ use crate::{Cache, Initramfs, Progress};
 pub use distribution::UnpackedKernel;
 pub(crate) use distribution::missing_tools;
 pub use modules::Module;
+use modules::ModuleFolder;
+pub use on_demand::OnDemand;
 
 const DEFAULT_PACKAGE: &str = "linux-image-6.12-cloud-amd64";
 const GUEST_MODULES: [&str; 3] = ["virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport"];
 
-/// Holds `vmlinux`, `release` and `modules/`, ready to use, so that a hit reads only a few small
-/// files. Raise the number when either constant above changes.
-pub(crate) const DEFAULT_ENTRY: &str = "kernels/default-1";
+/// Holds `vmlinux`, `release`, `modules/` and the archive below, ready to use, so that a hit reads
+/// only a few files. Raise the number when the package or a list of modules changes.
+pub(crate) const DEFAULT_ENTRY: &str = "kernels/default-2";
+const ON_DEMAND_FILE: &str = "on-demand.cpio";
 
 /// A kernel that a monitor can boot.
 #[derive(Debug, Clone)]
@@ -31,10 +35,12 @@ pub struct Kernel {
     pub release: String,
     /// The virtio drivers that are not built in, in load order.
     pub modules: Vec<Module>,
+    pub on_demand: OnDemand,
 }
 
 impl Kernel {
     /// An initramfs of `/init`, `/dev/console` and `/modules`, whose names sort in load order.
+    /// The modules for loading on demand follow as a second archive, which Linux unpacks too.
     pub fn initramfs(&self, init: &[u8]) -> Vec<u8> {
         let mut archive = Initramfs::new();
         archive.file("init", 0o755, init).directory("dev").char_device("dev/console", 5, 1);
@@ -42,7 +48,7 @@ impl Kernel {
         for (position, module) in self.modules.iter().enumerate() {
             archive.file(&module_path(position, module), 0o644, &module.bytes);
         }
-        archive.finish()
+        [&archive.finish()[..], &self.on_demand.0].concat()
     }
 }
 
@@ -76,27 +82,32 @@ impl Cache {
                 Ok(elf)
             })?
         };
-        let modules = match &release {
+        let (modules, on_demand) = match &release {
             Some(release) => self.guest_modules(release)?,
-            None => Vec::new(),
+            None => Default::default(),
         };
-        Ok(Kernel { elf, release: release.unwrap_or_else(|| "unknown".into()), modules })
+        Ok(Kernel { elf, release: release.unwrap_or_else(|| "unknown".into()), modules, on_demand })
     }
 
-    fn guest_modules(&self, release: &str) -> Result<Vec<Module>, Error> {
+    fn guest_modules(&self, release: &str) -> Result<(Vec<Module>, OnDemand), Error> {
         let default = read_prepared(&self.dir().join(DEFAULT_ENTRY));
         if let Some(default) = default.ok().filter(|default| default.release == release) {
-            return Ok(default.modules);
+            return Ok((default.modules, default.on_demand));
         }
         if let Some(unpacked) = self.unpacked_release(release) {
-            return unpacked.modules(&GUEST_MODULES);
+            return modules_in(&unpacked.modules_dir);
         }
         let on_host = Path::new("/lib/modules").join(release);
         if on_host.join(modules::BUILT_IN_LIST).exists() {
-            return modules::load(&on_host, &GUEST_MODULES);
+            return modules_in(&on_host);
         }
-        Ok(Vec::new())
+        Ok(Default::default())
     }
+}
+
+fn modules_in(dir: &Path) -> Result<(Vec<Module>, OnDemand), Error> {
+    let folder = ModuleFolder::open(dir)?;
+    Ok((folder.load(&GUEST_MODULES)?, OnDemand::gather(&folder)?))
 }
 
 fn write_prepared(unpacked: &UnpackedKernel, dir: &Path) -> Result<PathBuf, Error> {
@@ -105,7 +116,9 @@ fn write_prepared(unpacked: &UnpackedKernel, dir: &Path) -> Result<PathBuf, Erro
     let bzimage = binary::read(&unpacked.bzimage)?;
     write("vmlinux", &binary::extract_elf(&unpacked.bzimage, &bzimage)?)?;
     write("release", unpacked.release.as_bytes())?;
-    for (position, module) in unpacked.modules(&GUEST_MODULES)?.iter().enumerate() {
+    let (modules, on_demand) = modules_in(&unpacked.modules_dir)?;
+    write(ON_DEMAND_FILE, &on_demand.0)?;
+    for (position, module) in modules.iter().enumerate() {
         write(&module_path(position, module), &module.bytes)?;
     }
     Ok(dir.to_owned())
@@ -120,5 +133,6 @@ fn read_prepared(dir: &Path) -> Result<Kernel, Error> {
         let name = stem.split_once('-').map_or(&*stem, |(_position, name)| name).to_owned();
         modules.push(Module { name, bytes: fs::read(&path).during("read", &path)? });
     }
-    Ok(Kernel { elf: dir.join("vmlinux"), release, modules })
+    let on_demand = fs::read(dir.join(ON_DEMAND_FILE)).during("read the modules in", dir)?;
+    Ok(Kernel { elf: dir.join("vmlinux"), release, modules, on_demand: OnDemand(on_demand) })
 }

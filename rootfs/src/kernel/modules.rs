@@ -1,7 +1,7 @@
 //! Finds kernel modules and orders them. Dependencies are read from the modules themselves, since
 //! a kernel package holds no `modules.dep` until it is installed.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
@@ -28,39 +28,46 @@ impl fmt::Debug for Module {
     }
 }
 
-/// The modules `names` from `dir`, each after its dependencies, without those that are built in.
-pub(super) fn load(dir: &Path, names: &[&str]) -> Result<Vec<Module>, Error> {
-    let list = dir.join(BUILT_IN_LIST);
-    let built_in = fs::read_to_string(&list).during("read", &list)?;
-    let settled = built_in.lines().filter_map(|line| module_name(Path::new(line))).collect();
-    let mut files = HashMap::new();
-    for found in WalkDir::new(dir).sort_by_file_name() {
-        let path = found.during("list", dir)?.into_path();
-        files.extend(module_name(&path).map(|name| (name, path)));
+/// One kernel's `/lib/modules/<release>`.
+pub(super) struct ModuleFolder {
+    dir: PathBuf,
+    pub files: BTreeMap<String, PathBuf>,
+    pub built_in: BTreeSet<String>,
+}
+
+impl ModuleFolder {
+    pub fn open(dir: &Path) -> Result<Self, Error> {
+        let list = dir.join(BUILT_IN_LIST);
+        let built_in = fs::read_to_string(&list).during("read", &list)?;
+        let built_in = built_in.lines().filter_map(|line| module_name(Path::new(line))).collect();
+        let mut files = BTreeMap::new();
+        for found in WalkDir::new(dir).sort_by_file_name() {
+            let path = found.during("list", dir)?.into_path();
+            files.extend(module_name(&path).map(|name| (name, path)));
+        }
+        Ok(Self { dir: dir.to_owned(), files, built_in })
     }
-    let mut loader = Loader { dir, files, settled, ordered: Vec::new() };
-    names.iter().try_for_each(|name| loader.add(name))?;
-    Ok(loader.ordered)
-}
 
-struct Loader<'a> {
-    dir: &'a Path,
-    files: HashMap<String, PathBuf>,
-    /// Built in, or added already.
-    settled: HashSet<String>,
-    ordered: Vec<Module>,
-}
+    /// The modules `names`, each after its dependencies, without those that are built in.
+    pub fn load(&self, names: &[&str]) -> Result<Vec<Module>, Error> {
+        let (mut seen, mut ordered) = (HashSet::new(), Vec::new());
+        names.iter().try_for_each(|name| self.add(name, &mut seen, &mut ordered))?;
+        Ok(ordered)
+    }
 
-impl Loader<'_> {
-    fn add(&mut self, name: &str) -> Result<(), Error> {
+    fn add(
+        &self,
+        name: &str,
+        seen: &mut HashSet<String>,
+        ordered: &mut Vec<Module>,
+    ) -> Result<(), Error> {
         let name = name.replace('-', "_");
-        if !self.settled.insert(name.clone()) {
+        if self.built_in.contains(&name) || !seen.insert(name.clone()) {
             return Ok(());
         }
-        let dir = self.dir;
         let refuse = |why: &str| Error::BadModule {
             name: name.clone(),
-            dir: dir.to_owned(),
+            dir: self.dir.clone(),
             why: format!("{why}. Use a kernel that has this driver"),
         };
         let path =
@@ -69,11 +76,9 @@ impl Loader<'_> {
         if !binary::is_elf(&bytes) {
             bytes = compression::decompress(&bytes).map_err(|cause| refuse(&cause.to_string()))?;
         }
-        let needs = dependencies(&bytes).ok_or_else(|| refuse("it has no .modinfo section"))?;
-        for dependency in needs.split(',').filter(|name| !name.is_empty()) {
-            self.add(dependency)?;
-        }
-        self.ordered.push(Module { name, bytes });
+        let info = Info::of(&bytes).ok_or_else(|| refuse("it has no .modinfo section"))?;
+        info.dependencies().try_for_each(|dependency| self.add(dependency, seen, ordered))?;
+        ordered.push(Module { name, bytes });
         Ok(())
     }
 }
@@ -83,10 +88,28 @@ fn module_name(path: &Path) -> Option<String> {
     ["", ".gz", ".xz", ".zst"].contains(&compression).then(|| stem.replace('-', "_"))
 }
 
-/// The comma-separated names of the modules whose symbols `module` uses.
-fn dependencies(module: &[u8]) -> Option<String> {
-    let elf = ElfBytes::<LittleEndian>::minimal_parse(module).ok()?;
-    let (info, _) = elf.section_data(&elf.section_header_by_name(".modinfo").ok()??).ok()?;
-    let list = info.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(b"depends="));
-    Some(String::from_utf8_lossy(list.unwrap_or_default()).into_owned())
+/// What a module says of itself.
+#[derive(Clone, Copy)]
+pub(super) struct Info<'a>(&'a [u8]);
+
+impl<'a> Info<'a> {
+    pub fn of(module: &'a [u8]) -> Option<Self> {
+        let elf = ElfBytes::<LittleEndian>::minimal_parse(module).ok()?;
+        Some(Self(elf.section_data(&elf.section_header_by_name(".modinfo").ok()??).ok()?.0))
+    }
+
+    /// The modules whose symbols it uses.
+    pub fn dependencies(self) -> impl Iterator<Item = &'a str> {
+        self.values("depends=").flat_map(|list| list.split(',')).filter(|name| !name.is_empty())
+    }
+
+    /// The names by which a kernel asks for it.
+    pub fn aliases(self) -> impl Iterator<Item = &'a str> {
+        self.values("alias=")
+    }
+
+    fn values(self, key: &'static str) -> impl Iterator<Item = &'a str> {
+        let fields = self.0.split(|&byte| byte == 0);
+        fields.filter_map(move |field| str::from_utf8(field).ok()?.strip_prefix(key))
+    }
 }
