@@ -24,7 +24,7 @@ use crate::cpu::clock::Instant;
 use crate::cpu::registers::{self, Registers};
 use crate::cpu::threads::VcpuThreads;
 use crate::cpu::{self, Model};
-use crate::devices::{self, Devices};
+use crate::devices::{self, Devices, Limiter};
 use crate::error::{During, Error, Result, die};
 use crate::layout::{self, Shape};
 use crate::memory::{self, Memory};
@@ -132,6 +132,15 @@ impl Machine {
     pub fn commit(&mut self, disk: Stack) -> Result<()> {
         self.changes.commit();
         self.devices.block().device.disk.rebase(disk).during("rebasing the disk")
+    }
+
+    pub fn limit_disk(&self, limiter: Option<Limiter>) {
+        self.devices.block().device.limiter = limiter;
+        self.serve_disk();
+    }
+
+    pub fn serve_disk(&self) {
+        self.devices.serve_disk();
     }
 
     fn read_paused(&self, instant: Instant) -> Result<Saved> {

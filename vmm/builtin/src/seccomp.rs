@@ -61,6 +61,9 @@ const WITH_ANY_ARGUMENTS: &[libc::c_long] = &[
     libc::SYS_write,
     // A copy of the process, under this filter and in this jail, holds a busy guest's pages still.
     libc::SYS_fork,
+    // A disk's limit.
+    libc::SYS_timerfd_create,
+    libc::SYS_timerfd_settime,
     // The allocator.
     libc::SYS_brk,
     libc::SYS_madvise,
@@ -115,6 +118,9 @@ mod tests {
 
     use rustix::process::{DumpableBehavior, set_dumpable_behavior};
     use vm_memory::MmapRegion;
+    use warmfork_control::builtin::DiskRates;
+
+    use crate::devices::Limiter;
 
     const ATTEMPT: &str = "WARMFORK_TEST_SECCOMP_ATTEMPT";
     const SURVIVED: i32 = 42;
@@ -135,6 +141,12 @@ mod tests {
                     "open" => drop(std::fs::File::open("/")),
                     "ioctl" => drop(rustix::io::ioctl_fionread(rustix::stdio::stdout())),
                     "map code" => map(libc::PROT_READ | libc::PROT_EXEC),
+                    "limit" => {
+                        let bytes_per_second = std::num::NonZeroU64::new(1);
+                        let rates = DiskRates { bytes_per_second, ..Default::default() };
+                        let mut limiter = Limiter::new(rates).unwrap().unwrap();
+                        assert!(limiter.admits(512) && !limiter.admits(512));
+                    }
                     _ => map(libc::PROT_READ | libc::PROT_WRITE),
                 }
                 exit(SURVIVED)
@@ -155,7 +167,9 @@ mod tests {
             this_test.args(["a_forbidden_call_kills_the_process", "--test-threads=1"]);
             this_test.env(ATTEMPT, attempt).output().unwrap().status
         };
-        assert_eq!(status_after("map data").code(), Some(SURVIVED));
+        for attempt in ["map data", "limit"] {
+            assert_eq!(status_after(attempt).code(), Some(SURVIVED), "{attempt}");
+        }
         for attempt in ["open", "ioctl", "map code"] {
             assert_eq!(status_after(attempt).signal(), Some(libc::SIGSYS), "{attempt}");
         }

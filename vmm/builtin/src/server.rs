@@ -1,4 +1,4 @@
-//! The main thread: commands from the controller, and events on vsock streams.
+//! The main thread: commands from the controller, events on vsock streams, and the disk's timer.
 
 use std::fs::File;
 use std::mem::MaybeUninit;
@@ -8,10 +8,11 @@ use std::sync::Arc;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use warmfork_control::Channel;
-use warmfork_control::builtin::{Answer, Command, Reply};
+use warmfork_control::builtin::{Answer, Command, DiskRates, Reply};
 use warmfork_layers::{CowDisk, Stack};
 
 use crate::boot::Linux;
+use crate::devices::Limiter;
 use crate::error::{During, Error, Result, die};
 use crate::layout::Shape;
 use crate::machine::{Host, Machine};
@@ -20,6 +21,7 @@ use crate::paging;
 
 /// Every other event's token is the 32-bit port of a vsock stream.
 const CONTROL_TOKEN: u64 = u64::MAX;
+const DISK_TOKEN: u64 = u64::MAX - 1;
 
 /// Serves [`Command`]s until the channel closes (status 0), the guest ends (the statuses in
 /// [`warmfork_control::builtin`]) or the monitor fails (status 1, and a line on standard error).
@@ -56,6 +58,10 @@ fn serve_until_closed(control: &Channel) -> Result<()> {
         for &mut epoll::Event { data, flags, .. } in events {
             if let Ok(host_port) = u32::try_from(data.u64()) {
                 server.machine()?.stream_changed(host_port, flags);
+                continue;
+            }
+            if data.u64() == DISK_TOKEN {
+                server.machine()?.serve_disk();
                 continue;
             }
             let (command, files) = match control.receive().during("receiving a command")? {
@@ -126,8 +132,20 @@ impl Server {
             }
             Command::Flush => self.machine()?.changes().flush()?,
             Command::Commit => self.machine()?.commit(receive_stack(&mut files)?)?,
+            Command::LimitDisk(rates) => self.limit_disk(rates)?,
         }
         Ok(Reply::Done)
+    }
+
+    fn limit_disk(&mut self, rates: DiskRates) -> Result<()> {
+        let limiter = Limiter::new(rates)?;
+        if let Some(limiter) = &limiter {
+            // Each expiry is an edge, so the timer is never read.
+            let (token, events) = (EventData::new_u64(DISK_TOKEN), EventFlags::IN | EventFlags::ET);
+            epoll::add(&self.poller, limiter.timer(), token, events)
+                .during("watching the disk's timer")?;
+        }
+        self.machine().map(|machine| machine.limit_disk(limiter))
     }
 
     fn host(&self, kvm: File, files: &mut impl Iterator<Item = File>) -> Result<Host> {

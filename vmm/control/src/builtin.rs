@@ -4,6 +4,7 @@
 //! each command with one [`Answer`], in order. The guest's console goes to its standard output and
 //! its own complaints to its standard error. It exits when the channel closes.
 
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -18,7 +19,7 @@ pub const EXIT_GUEST_POWER_OFF: i32 = 81;
 pub const EXIT_GUEST_FAULT: i32 = 82;
 
 /// The version of the state file that [`Command::Save`] writes.
-pub const STATE_VERSION: u32 = 1;
+pub const STATE_VERSION: u32 = 2;
 
 /// "A stack" below is its map and then its layers. "The disk" is an overlay and then a stack.
 ///
@@ -59,6 +60,15 @@ pub enum Command {
     /// The capture is stored, so the next holds only what changes after it. Descriptors: the stack
     /// that its disk became.
     Commit,
+    /// Replaces the disk's limits. They are no part of a saved state.
+    LimitDisk(DiskRates),
+}
+
+/// The default is no limit.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskRates {
+    pub bytes_per_second: Option<NonZeroU64>,
+    pub operations_per_second: Option<NonZeroU64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ use warmfork_control::launcher::MAX_STATE_BYTES;
 use warmfork_layers::{Runs, Stack, sparse};
 
 use crate::jail::{Jail, JailSpec};
-use crate::{Error, Memory, Pager};
+use crate::{Error, Memory, Pager, Throttle};
 
 /// A way to run microVMs. Each VM is one jailed process, which ends when its [`Vm`] is dropped.
 /// A call that fails has left no process, file or cgroup. Callers bound the time of every call.
@@ -50,6 +50,11 @@ pub trait Vm: Send + Sync {
 
     /// Succeeds if the monitor answers, whatever state its guest is in. Not during a capture.
     async fn check_monitor(&self) -> Result<(), Error>;
+
+    /// Replaces all its limits. No capture holds them, so a VM that is restored has none.
+    /// After an error some may be in force and others not. [`Error::Unavailable`] says that this
+    /// host cannot limit the CPU, and then nothing has changed.
+    async fn throttle(&self, throttle: Throttle) -> Result<(), Error>;
 
     /// Copies what can be copied while the guest runs, and says what that was. `None` from an
     /// engine that can copy nothing then.

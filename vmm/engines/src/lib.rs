@@ -10,6 +10,7 @@ mod memory;
 mod overlays;
 mod pager;
 mod spare;
+mod throttle;
 
 pub use builtin::Builtin;
 pub use engine::{Boot, Changed, Engine, Restore, Targets, Vm};
@@ -17,3 +18,4 @@ pub use error::Error;
 pub use firecracker::Firecracker;
 pub use memory::Memory;
 pub use pager::{Pager, userfaultfd_weakness};
+pub use throttle::Throttle;

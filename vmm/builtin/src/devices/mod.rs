@@ -21,7 +21,9 @@ use crate::layout::{self, BLOCK, IO_APIC, SERIAL_PORTS, VSOCK, WINDOW_BYTES};
 use crate::memory::Memory;
 use io_apic::IoApic;
 use serial::Console;
+use virtio::Device;
 use virtio::block::Block;
+pub use virtio::block::Limiter;
 use virtio::mmio::{self, Transport};
 use virtio::vsock::{self, Vsock};
 
@@ -38,6 +40,7 @@ pub struct State {
     io_apic: io_apic::State,
     console: serial::State,
     block_transport: mmio::State,
+    block_has_backlog: bool,
     vsock_transport: mmio::State,
     vsock: vsock::State,
 }
@@ -65,18 +68,28 @@ impl Devices {
         let block = Transport::new(block, state.block_transport, memory, io_apic.line(BLOCK.pin))?;
         let vsock = Transport::new(vsock, state.vsock_transport, memory, io_apic.line(VSOCK.pin))?;
         let (console, block, vsock) = (console.into(), block.into(), vsock.into());
-        Ok(Arc::new(Self { io_apic, console, block, vsock }))
+        let devices = Self { io_apic, console, block, vsock };
+        if state.block_has_backlog {
+            devices.serve_disk();
+        }
+        Ok(Arc::new(devices))
     }
 
     pub fn state(&self) -> State {
-        let vsock = self.vsock();
+        let (block, vsock) = (self.block(), self.vsock());
         State {
             io_apic: self.io_apic.state(),
             console: self.console().state(),
-            block_transport: self.block().state(),
+            block_transport: block.state(),
+            block_has_backlog: block.device.has_backlog,
             vsock_transport: vsock.state(),
             vsock: vsock.device.state(),
         }
+    }
+
+    /// Takes up the requests that a limit has held back.
+    pub fn serve_disk(&self) {
+        self.block().drive(|block, queues| block.notify(0, queues));
     }
 
     pub fn announce_new_generation(&self) {

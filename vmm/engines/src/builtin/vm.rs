@@ -16,7 +16,7 @@ use crate::engine::{await_acceptance, blocking};
 use crate::error::During;
 use crate::jail::{AsyncChannel, Caller, Jail};
 use crate::overlays::Overlays;
-use crate::{Changed, Error, Pager, Targets, Vm};
+use crate::{Changed, Error, Pager, Targets, Throttle, Vm};
 
 /// Copying ends when a round leaves no more than this,
 const SETTLED_BYTES: u64 = 1 << 20;
@@ -105,6 +105,15 @@ impl Vm for BuiltinVm {
 
     async fn check_monitor(&self) -> Result<(), Error> {
         self.command("answer", Command::Ping, &[]).await.map(drop)
+    }
+
+    async fn throttle(&self, throttle: Throttle) -> Result<(), Error> {
+        let (millicores, rates) = throttle.checked()?;
+        let limit = async {
+            self.jail.limit_cpu(millicores).await?;
+            self.command("limit the disk", Command::LimitDisk(rates), &[]).await.map(drop)
+        };
+        self.jail.unless_stopped(limit).await
     }
 
     async fn precopy(&self, targets: &Targets) -> Result<Option<Runs>, Error> {

@@ -5,6 +5,7 @@ mod binary;
 mod disk;
 mod folder;
 mod handshake;
+mod rate_limiter;
 mod release;
 mod vm;
 

@@ -11,17 +11,19 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
+use tokio::sync::Mutex;
+use warmfork_control::builtin::DiskRates;
 use warmfork_control::launcher::SPILL_DIR;
 use warmfork_layers::{Runs, Stack, sparse};
 
 use super::disk::Disk;
 use super::folder::Folder;
-use super::{API_SOCKET, VSOCK_SOCKET, api};
+use super::{API_SOCKET, VSOCK_SOCKET, api, rate_limiter};
 use crate::engine::{await_acceptance, blocking};
 use crate::error::During;
 use crate::jail::Jail;
 use crate::memory::MemoryFile;
-use crate::{Changed, Error, Pager, Targets, Vm};
+use crate::{Changed, Error, Pager, Targets, Throttle, Vm};
 
 const LISTENING_LINE: &str = "Listening on API socket";
 /// How often to try the API socket of a release that words the line above differently.
@@ -38,12 +40,14 @@ pub(super) struct FirecrackerVm {
     disk: Disk,
     /// Whether it can take diffs: their pages are known only by the holes between them.
     takes_diffs: OnceLock<bool>,
+    /// Locked during a save, which lifts them for a moment.
+    disk_rates: Mutex<DiskRates>,
 }
 
 impl FirecrackerVm {
     pub fn new(jail: Jail, folder: Folder, disk: Disk) -> Self {
-        let (pager, memory_file, takes_diffs) = Default::default();
-        Self { jail, pager, memory_file, folder, disk, takes_diffs }
+        let (pager, memory_file, takes_diffs, disk_rates) = Default::default();
+        Self { jail, pager, memory_file, folder, disk, takes_diffs, disk_rates }
     }
 
     /// Makes the first calls.
@@ -89,11 +93,11 @@ impl FirecrackerVm {
         let (mut socket, disk_file) = (self.api().await?, self.disk.prepare()?);
         self.jail.make_room_for_capture(true);
         let (paused, resumed) = (json!({"state": "Paused"}), json!({"state": "Resumed"}));
+        let rates = self.disk_rates.lock().await;
 
         let stopped = Instant::now();
         api::call(&mut socket, "pause the guest", "PATCH", "/vm", &paused).await?;
-        let saved =
-            api::call(&mut socket, "save the guest", "PUT", "/snapshot/create", &request).await;
+        let saved = self.save_unlimited(&mut socket, &request, *rates).await;
         let held = if saved.is_ok() { self.disk.hold(disk_file).await } else { Ok(()) };
         let resume = api::call(&mut socket, "resume the guest", "PATCH", "/vm", &resumed).await;
         let paused_for = stopped.elapsed();
@@ -101,6 +105,26 @@ impl FirecrackerVm {
         // A guest that cannot be resumed must not pass for one that has hung itself.
         resume.inspect_err(|error| self.jail.kill_as_lost(&error.to_string()))?;
         saved.and(held).map(|()| paused_for)
+    }
+
+    /// Firecracker would save the disk's limits too, and every child would inherit them.
+    async fn save_unlimited(
+        &self,
+        socket: &mut UnixStream,
+        request: &Value,
+        rates: DiskRates,
+    ) -> Result<(), Error> {
+        let is_limited = rates != DiskRates::default();
+        if is_limited {
+            rate_limiter::set(socket, DiskRates::default()).await?;
+        }
+        let saved = api::call(socket, "save the guest", "PUT", "/snapshot/create", request).await;
+        if is_limited {
+            // It must not run on without them.
+            let limited = rate_limiter::set(socket, rates).await;
+            limited.inspect_err(|error| self.jail.kill_as_lost(&error.to_string()))?;
+        }
+        saved
     }
 
     async fn export_memory(&self, target: &Arc<File>) -> Result<Runs, Error> {
@@ -137,6 +161,20 @@ impl Vm for FirecrackerVm {
 
     async fn check_monitor(&self) -> Result<(), Error> {
         api::call(&mut self.api().await?, "answer", "GET", "/", &Value::Null).await
+    }
+
+    async fn throttle(&self, throttle: Throttle) -> Result<(), Error> {
+        let (millicores, rates) = throttle.checked()?;
+        let limit = async {
+            self.jail.limit_cpu(millicores).await?;
+            let mut current = self.disk_rates.lock().await;
+            // Noted first, so that a save lifts them even if this call is given up.
+            if rates != DiskRates::default() {
+                *current = rates;
+            }
+            rate_limiter::set(&mut self.api().await?, rates).await.map(|()| *current = rates)
+        };
+        self.jail.unless_stopped(limit).await
     }
 
     async fn precopy(&self, targets: &Targets) -> Result<Option<Runs>, Error> {

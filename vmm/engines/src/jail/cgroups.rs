@@ -1,7 +1,8 @@
-//! Finding a place in the host's cgroup tree for the jails.
+//! Finding a place in the host's cgroup tree for the jails, and limiting their CPU time.
 
-use std::fs;
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use rustix::fs::{Access, access};
 
@@ -43,6 +44,28 @@ pub(super) fn limits_memory(parent: &Path) -> bool {
     enabled.split_whitespace().any(|controller| controller == "memory")
 }
 
+/// `None` lifts the limit of `jail`, a jail's own cgroup.
+pub(super) fn limit_cpu(jail: &Path, millicores: Option<NonZeroU32>) -> io::Result<()> {
+    let setting = jail.join("cpu.max");
+    if !setting.exists() {
+        if millicores.is_none() {
+            return Ok(());
+        }
+        // Only now, since the controller adds to the cost of every jail.
+        let above: Vec<_> = jail.ancestors().skip(1).take(2).collect();
+        for group in above.into_iter().rev() {
+            fs::write(group.join("cgroup.subtree_control"), "+cpu")?;
+        }
+    }
+    fs::write(setting, millicores.map_or("max".into(), cpu_quota))
+}
+
+/// Microseconds, and the period in which they may be used. Linux takes no quota under 1,000.
+fn cpu_quota(millicores: NonZeroU32) -> String {
+    let period: u64 = if millicores.get() < 10 { 1_000_000 } else { 100_000 };
+    format!("{} {period}", u64::from(millicores.get()) * period / 1000)
+}
+
 /// Removes a parent that its controller left behind, with its jails' empty cgroups.
 pub(super) fn remove_parent(parent: &Path) {
     if parent.starts_with(ROOT) {
@@ -66,4 +89,27 @@ fn delegated() -> Result<PathBuf, String> {
     let is_ours = |group: &&Path| access(group.join("cgroup.procs"), Access::WRITE_OK).is_ok();
     let group = own.ancestors().skip(1).find(is_ours).or(Some(own.as_path()).filter(is_ours));
     group.map(Into::into).ok_or_else(|| "no cgroup is delegated to this user".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cpu_controller_is_enabled_only_for_a_limit() {
+        let base = tempfile::tempdir().unwrap();
+        let (parent, jail) = (base.path().join("parent"), base.path().join("parent/jail"));
+        fs::create_dir_all(&jail).unwrap();
+        let read = |group: &Path, name| fs::read_to_string(group.join(name)).unwrap_or_default();
+        let enabled = || [base.path(), &parent].map(|group| read(group, "cgroup.subtree_control"));
+        let limit = |millicores| {
+            limit_cpu(&jail, NonZeroU32::new(millicores)).unwrap();
+            read(&jail, "cpu.max")
+        };
+        assert_eq!(limit(0), "");
+        assert_eq!(enabled(), [""; 2]);
+        assert_eq!(limit(1500), "150000 100000");
+        assert_eq!(enabled(), ["+cpu"; 2]);
+        assert_eq!([limit(10), limit(9), limit(0)], ["1000 100000", "9000 1000000", "max"]);
+    }
 }

@@ -1,6 +1,7 @@
 //! One jailed process, watched until it stops.
 
 use std::fs::File;
+use std::num::NonZeroU32;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -16,9 +17,10 @@ use tokio::net::UnixStream;
 use tokio::sync::watch;
 use warmfork_control::launcher::Event;
 
-use super::AsyncChannel;
 use super::stop::{Cause, Exit, Stop, Verdict, explain};
 use super::transcript::{Recorder, Transcript};
+use super::{AsyncChannel, cgroups};
+use crate::engine::blocking;
 use crate::error::{During, Error};
 
 /// What Linux prints when it stops for good on a machine that it cannot switch off.
@@ -174,6 +176,23 @@ impl Jail {
     pub(crate) fn limit_memory(&mut self, bytes: u64) -> std::io::Result<()> {
         self.memory_limit_bytes = Some(bytes);
         self.scale_memory_limit(1)
+    }
+
+    /// Unlike a limit on memory, this one has nothing in the guest to fall back on.
+    pub(crate) async fn limit_cpu(&self, millicores: Option<NonZeroU32>) -> Result<(), Error> {
+        let limited = match self.cgroup.clone() {
+            Some(cgroup) => blocking(move || cgroups::limit_cpu(&cgroup, millicores)).await,
+            None if millicores.is_none() => Ok(()),
+            None => Err(std::io::Error::other("the VM has no cgroup")),
+        };
+        limited.map_err(|cause| match is_exiting(self.pid) {
+            // Its cgroup goes with it.
+            true => Error::Io { action: "limiting the CPU", cause },
+            false => Error::Unavailable(format!(
+                "a CPU limit needs the cpu controller of cgroup v2 ({cause}). Fix: on a host that \
+                 has it, run warmfork as root or as a service with `Delegate=yes`"
+            )),
+        })
     }
 
     /// A capture may hold a second copy of each private page for a moment, at the jail's cost.

@@ -2,6 +2,9 @@
 //!
 //! It offers no flush: an overlay outlives its guest only in a snapshot, which is synced as a whole.
 
+mod limiter;
+
+pub use limiter::Limiter;
 use warmfork_layers::CowDisk;
 
 use super::Device;
@@ -11,6 +14,8 @@ const SECTOR_BYTES: u64 = 512;
 const MAX_SEGMENT_BYTES: u32 = 64 * 1024;
 const MAX_SEGMENTS: u32 = 126;
 const MAX_REQUEST_BYTES: usize = (MAX_SEGMENT_BYTES * MAX_SEGMENTS) as usize;
+/// Its header and its status.
+const FRAMING_BYTES: usize = 17;
 const BOUNCE_BYTES: usize = 64 * 1024;
 
 const LIMITS_SEGMENT_SIZE: u64 = 1 << 1;
@@ -25,13 +30,23 @@ const UNSUPPORTED: u8 = 2;
 
 pub struct Block {
     pub disk: CowDisk,
+    pub limiter: Option<Limiter>,
+    /// Whether the limiter has left requests in the queue, of which the driver will not tell again.
+    pub has_backlog: bool,
     /// Grows with use, so that a guest that leaves its disk alone pays nothing.
     bounce: Vec<u8>,
 }
 
 impl Block {
     pub fn new(disk: CowDisk) -> Self {
-        Self { disk, bounce: Vec::new() }
+        Self { disk, limiter: None, has_backlog: false, bounce: Vec::new() }
+    }
+
+    fn admits(&mut self, request: &Chain) -> bool {
+        self.limiter.as_mut().is_none_or(|limiter| {
+            let bytes = request.readable.remaining() + request.writable.remaining();
+            limiter.admits(bytes.saturating_sub(FRAMING_BYTES).min(MAX_REQUEST_BYTES) as u64)
+        })
     }
 
     /// The status, or `None` for an I/O error.
@@ -82,12 +97,15 @@ impl Device for Block {
     }
 
     fn notify(&mut self, index: usize, queues: &mut [Queue]) {
-        for mut request in queues[index].take_all() {
+        let mut requests = queues[index].take_all().into_iter().peekable();
+        while let Some(mut request) = requests.next_if(|request| self.admits(request)) {
             let status = self.execute(&mut request).unwrap_or(IO_ERROR);
             request.writable.skip(request.writable.remaining().saturating_sub(1));
             request.writable.write(&[status]);
             queues[index].finish(request);
         }
+        self.has_backlog = requests.peek().is_some();
+        requests.for_each(|request| queues[index].put_back(request));
     }
 }
 

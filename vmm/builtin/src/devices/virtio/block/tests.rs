@@ -1,4 +1,9 @@
+use std::num::NonZeroU64;
 use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use warmfork_control::builtin::DiskRates;
 
 use super::super::mmio::register;
 use super::super::test_driver::{Driver, INDIRECT, NEXT, WRITABLE, areas};
@@ -84,6 +89,47 @@ fn it_interrupts_only_when_the_driver_has_caught_up() {
     driver.restore_with(block());
     assert_works(&mut driver);
     assert_eq!(driver.interrupts.try_iter().count(), 1);
+}
+
+/// Zero is no limit.
+fn limited(bytes: u64, operations: u64) -> Driver<Block> {
+    let [bytes_per_second, operations_per_second] = [bytes, operations].map(NonZeroU64::new);
+    let limiter = Limiter::new(DiskRates { bytes_per_second, operations_per_second }).unwrap();
+    Driver::new(Block { limiter, ..block() })
+}
+
+fn finished(driver: &mut Driver<Block>) -> usize {
+    std::iter::from_fn(|| driver.collect(0, true)).count()
+}
+
+#[test]
+fn either_limit_paces_requests_by_its_timer() {
+    for mut driver in [limited(40 * 512, 0), limited(0, 40)] {
+        let started = Instant::now();
+        (0..61).for_each(|_| driver.offer(0, &[&header(READ, 0)], &[513]));
+        let mut count = finished(&mut driver);
+        assert!(count >= 40, "a second's worth comes at once, not {count}");
+        while driver.transport.device.has_backlog {
+            let timer = driver.transport.device.limiter.as_ref().unwrap().timer();
+            let patience = Timespec { tv_sec: 30, tv_nsec: 0 };
+            assert_eq!(poll(&mut [PollFd::new(&timer, PollFlags::IN)], Some(&patience)), Ok(1));
+            driver.transport.drive(|block, queues| block.notify(0, queues));
+            count += finished(&mut driver);
+        }
+        assert_eq!(count, 61);
+        assert!(started.elapsed() >= Duration::from_millis(499));
+    }
+}
+
+#[test]
+fn requests_that_a_limit_holds_back_survive_a_restore() {
+    let mut driver = limited(1, 0);
+    (0..3).for_each(|_| driver.offer(0, &[&header(READ, 0)], &[513]));
+    assert_eq!((finished(&mut driver), driver.transport.device.has_backlog), (1, true));
+    driver.restore_with(block());
+    driver.transport.drive(|block, queues| block.notify(0, queues));
+    assert_eq!(finished(&mut driver), 2);
+    assert_works(&mut driver);
 }
 
 #[test]
