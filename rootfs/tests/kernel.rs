@@ -33,7 +33,14 @@ fn the_default_kernel_has_its_drivers_in_load_order() {
     let transport = "vmw_vsock_virtio_transport";
     assert_eq!(
         names(&kernel.modules),
-        ["virtio_mmio", "virtio_blk", "vsock", &format!("{transport}_common"), transport]
+        [
+            "virtio_mmio",
+            "virtio_blk",
+            "vsock",
+            &format!("{transport}_common"),
+            transport,
+            "virtio_balloon"
+        ]
     );
     assert!(kernel.modules.iter().all(|module| module.bytes.starts_with(b"\x7fELF")));
 }

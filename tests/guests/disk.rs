@@ -58,22 +58,19 @@ pub fn a_fork_copies_neither_memory_nor_disk(world: &World) {
     let maps = fs::read_to_string(format!("/proc/{}/smaps", children[0].pid())).unwrap();
     let is_guest_memory =
         |line: &&str| line.split_whitespace().nth(4) == Some(&memory.ino().to_string());
-    let mapping: Vec<_> = maps.lines().skip_while(|line| !is_guest_memory(line)).collect();
-    assert!(mapping[0].contains(" rw-p "), "{}", mapping[0]);
+    // Firecracker maps other memory over the little that a guest has freed since its fork.
+    let starts = (0..).zip(maps.lines()).filter(|(_, line)| is_guest_memory(line));
+    let mappings: Vec<Vec<_>> = starts.map(|(at, _)| maps.lines().skip(at).collect()).collect();
+    assert!(mappings[0][0].contains(" rw-p "), "{}", mappings[0][0]);
     let kib = |name: &str| -> u64 {
-        mapping
-            .iter()
-            .find_map(|line| line.strip_prefix(name)?.split_whitespace().next())
-            .unwrap()
-            .parse()
-            .unwrap()
+        let of_one = |lines: &Vec<&str>| {
+            let rest = lines.iter().find_map(|line| line.strip_prefix(name)).unwrap();
+            rest.split_whitespace().next().unwrap().parse::<u64>().unwrap()
+        };
+        mappings.iter().map(of_one).sum()
     };
-    assert_eq!(kib("Size:"), 512 << 10);
-    assert!(
-        kib("Shared_Clean:") + kib("Shared_Dirty:") > kib("Anonymous:"),
-        "{:#?}",
-        &mapping[..20]
-    );
+    assert!((480 << 10..=512 << 10).contains(&kib("Size:")), "{maps}");
+    assert!(kib("Shared_Clean:") + kib("Shared_Dirty:") > kib("Anonymous:"), "{maps}");
     assert!(kib("Anonymous:") < 16 << 10, "{} KiB are private", kib("Anonymous:"));
 
     // The overlays have no names, and are the daemon's only files as long as the disk.

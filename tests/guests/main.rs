@@ -133,6 +133,9 @@ const TESTS: &[Test] = tests![
     resources: [
         the_kernel_loads_what_containers_need,
         modules_travel_in_a_pack_of_any_image,
+        freed_memory_goes_back_to_the_host,
+        a_fresh_child_has_little_to_report,
+        a_branch_after_freeing_and_refilling_reads_back,
     ],
     storage_faults: [
         a_full_disk_fails_only_the_branch,

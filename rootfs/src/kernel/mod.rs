@@ -21,10 +21,12 @@ pub use on_demand::OnDemand;
 
 const DEFAULT_PACKAGE: &str = "linux-image-6.12-cloud-amd64";
 const GUEST_MODULES: [&str; 3] = ["virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport"];
+/// A guest without it runs, and keeps the memory that it frees.
+const BALLOON_MODULE: &str = "virtio_balloon";
 
 /// Holds `vmlinux`, `release`, `modules/` and the archive below, ready to use, so that a hit reads
 /// only a few files. Raise the number when the package or a list of modules changes.
-pub(crate) const DEFAULT_ENTRY: &str = "kernels/default-2";
+pub(crate) const DEFAULT_ENTRY: &str = "kernels/default-3";
 const ON_DEMAND_FILE: &str = "on-demand.cpio";
 
 /// A kernel that a monitor can boot.
@@ -107,7 +109,9 @@ impl Cache {
 
 fn modules_in(dir: &Path) -> Result<(Vec<Module>, OnDemand), Error> {
     let folder = ModuleFolder::open(dir)?;
-    Ok((folder.load(&GUEST_MODULES)?, OnDemand::gather(&folder)?))
+    let balloon = folder.files.contains_key(BALLOON_MODULE).then_some(BALLOON_MODULE);
+    let drivers: Vec<_> = GUEST_MODULES.into_iter().chain(balloon).collect();
+    Ok((folder.load(&drivers)?, OnDemand::gather(&folder)?))
 }
 
 fn write_prepared(unpacked: &UnpackedKernel, dir: &Path) -> Result<PathBuf, Error> {

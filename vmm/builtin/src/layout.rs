@@ -50,7 +50,8 @@ pub struct Slot {
 
 pub const BLOCK: Slot = Slot { base: 0xd000_0000, pin: 6 };
 pub const VSOCK: Slot = Slot { base: 0xd000_1000, pin: 7 };
-pub const VIRTIO_SLOTS: [Slot; 2] = [BLOCK, VSOCK];
+pub const BALLOON: Slot = Slot { base: 0xd000_2000, pin: 8 };
+pub const VIRTIO_SLOTS: [Slot; 3] = [BLOCK, VSOCK, BALLOON];
 
 /// The size of a guest.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

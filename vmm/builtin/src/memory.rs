@@ -3,11 +3,12 @@
 //! An *offset* counts the memory's bytes, with no gap for the hole among its addresses.
 
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
+use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_clear_dirty_log, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
-use rustix::mm::{MapFlags, ProtFlags, mmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
 use vm_memory::bitmap::AtomicBitmap;
 use vm_memory::{
     GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap,
@@ -17,6 +18,9 @@ use warmfork_layers::{Piece, Runs, Stack, sparse};
 
 use crate::error::{During, Error, Result};
 use crate::layout::Shape;
+use crate::seccomp::KVM_CLEAR_DIRTY_LOG;
+
+const PAGE_BYTES: u64 = 4096;
 
 /// The monitor writes guest memory only by copying through this type, never by pointer or
 /// reference. Its parameter, a dirty bitmap, therefore hears of every write, used rings included.
@@ -105,7 +109,7 @@ pub fn take_written(memory: &Memory, vm: &VmFd, written: &mut Runs) -> Result<()
         let by_guest = vm.get_dirty_log(slot, region.len() as usize).during("KVM_GET_DIRTY_LOG")?;
         let by_devices = MmapRegion::bitmap(region).get_and_reset();
         let words = by_guest.iter().zip(by_devices).map(|(guest, devices)| guest | devices);
-        let pages = (first / 4096..).step_by(64).zip(words).flat_map(|(first, mut word)| {
+        let pages = (first / PAGE_BYTES..).step_by(64).zip(words).flat_map(|(first, mut word)| {
             std::iter::from_fn(move || {
                 let bit = (word != 0).then(|| word.trailing_zeros())?;
                 word &= word - 1;
@@ -115,6 +119,50 @@ pub fn take_written(memory: &Memory, vm: &VmFd, written: &mut Runs) -> Result<()
         *written = written.union(&Runs::of_blocks(pages));
     }
     Ok(())
+}
+
+/// Gives the whole pages at `addresses` back to the host. They then read as they did when the
+/// monitor started, which splits no mapping. No log hears of that, and none need: a guest writes to
+/// a free page before it relies on it.
+pub fn discard(memory: &Memory, addresses: Range<u64>) {
+    if let Some((_, region, pages)) = whole_pages(memory, addresses, 1) {
+        let start = region.as_ptr().wrapping_add((pages.start * PAGE_BYTES) as usize);
+        let length = ((pages.end - pages.start) * PAGE_BYTES) as usize;
+        // SAFETY: the pages lie within the region, which stays mapped and is never referred to.
+        let _ = unsafe { madvise(start.cast(), length, Advice::LinuxDontNeed) };
+    }
+}
+
+/// Spares the next capture the free pages at `addresses`. A failure only makes it larger.
+pub fn forget_written(memory: &Memory, vm: &VmFd, addresses: Range<u64>) {
+    // KVM takes whole words of its bitmap.
+    let Some((slot, region, pages)) = whole_pages(memory, addresses, 64) else { return };
+    let count = pages.end - pages.start;
+    let [start, length] = [pages.start, count].map(|pages| (pages * PAGE_BYTES) as usize);
+    MmapRegion::bitmap(region).reset_addr_range(start, length);
+
+    let mut all = vec![u64::MAX; count as usize / 64];
+    let (first_page, num_pages) = (pages.start, count as u32);
+    let mut request = kvm_clear_dirty_log { slot, first_page, num_pages, ..Default::default() };
+    request.__bindgen_anon_1.dirty_bitmap = all.as_mut_ptr().cast();
+    // SAFETY: this request reads one `kvm_clear_dirty_log`, and a bit of `all` for each page.
+    unsafe { libc::ioctl(vm.as_raw_fd(), KVM_CLEAR_DIRTY_LOG as _, &mut request) };
+}
+
+/// The slot and region in which `addresses` start, and the numbers there of the pages that they
+/// cover, in whole groups of `group`.
+fn whole_pages(
+    memory: &Memory,
+    addresses: Range<u64>,
+    group: u64,
+) -> Option<(u32, &Region, Range<u64>)> {
+    let (slot, region, start) = (0..).zip(memory.iter()).find_map(|(slot, region)| {
+        Some((slot, region, region.to_region_addr(GuestAddress(addresses.start))?.0))
+    })?;
+    let (end, bytes) =
+        (region.len().min(addresses.end - region.start_addr().0), group * PAGE_BYTES);
+    let pages = start.div_ceil(bytes) * group..end / bytes * group;
+    (!pages.is_empty()).then_some((slot, region, pages))
 }
 
 fn with_offsets(memory: &Memory) -> impl Iterator<Item = (u64, &Region)> {
@@ -156,6 +204,26 @@ mod tests {
         let bytes = addresses.map(|address| memory.read_obj::<u8>(GuestAddress(address)).unwrap());
         assert_eq!(bytes, [1, 2, 3, 2, 0]);
         assert!(memory.read_obj::<u8>(GuestAddress(HOLE.start)).is_err());
+    }
+
+    #[test]
+    fn whole_pages_are_discarded_and_show_their_layer_again() {
+        let pages = Runs::from(HOLE.start..HOLE.start + 4 * PAGE_BYTES);
+        let memory = copy_on_write(&Stack::flat(layer(1, &pages)).unwrap()).unwrap();
+        let starts = [0, 1, 2, 3].map(|page| GuestAddress(HOLE.end + page * PAGE_BYTES));
+        starts.iter().for_each(|&start| memory.write_obj(9_u8, start).unwrap());
+        discard(&memory, starts[0].0 + 1..starts[3].0 + 1);
+        assert_eq!(starts.map(|start| memory.read_obj::<u8>(start).unwrap()), [9, 1, 1, 9]);
+    }
+
+    #[test]
+    fn only_groups_that_are_wholly_free_leave_the_log() {
+        let memory = blank(Shape { vcpus: 1, memory_mib: 3073 }).unwrap();
+        let groups =
+            |addresses| whole_pages(&memory, addresses, 64).map(|found| (found.0, found.2));
+        assert_eq!(groups(1..(1 << 20) - 1), Some((0, 64..192)));
+        assert_eq!(groups(HOLE.end..u64::MAX), Some((1, 0..256)));
+        assert_eq!([groups(4096..256 << 10), groups(HOLE)], [None, None]);
     }
 
     #[test]

@@ -21,10 +21,13 @@ const fn request<T>(direction: u64, number: u64) -> u64 {
     direction << 30 | (size_of::<T>() as u64) << 16 | (KVMIO as u64) << 8 | number
 }
 
-const KVM_REQUESTS: [u64; 17] = [
+pub const KVM_CLEAR_DIRTY_LOG: u64 = request::<kvm_clear_dirty_log>(TO_KVM | FROM_KVM, 0xc0);
+
+const KVM_REQUESTS: [u64; 18] = [
     // Running.
     request::<()>(NO_DATA, 0x80),     // KVM_RUN
     request::<kvm_msi>(TO_KVM, 0xa5), // KVM_SIGNAL_MSI
+    KVM_CLEAR_DIRTY_LOG,
     // Stopping and starting the clocks.
     request::<kvm_msrs>(TO_KVM | FROM_KVM, 0x88), // KVM_GET_MSRS
     request::<kvm_msrs>(TO_KVM, 0x89),            // KVM_SET_MSRS
@@ -64,7 +67,7 @@ const WITH_ANY_ARGUMENTS: &[libc::c_long] = &[
     // A disk's limit.
     libc::SYS_timerfd_create,
     libc::SYS_timerfd_settime,
-    // The allocator.
+    // The allocator, and for `madvise` the balloon too.
     libc::SYS_brk,
     libc::SYS_madvise,
     libc::SYS_mremap,

@@ -65,7 +65,12 @@ pub fn enter(
             if let Some(memory) = memory {
                 root.add_copy(STATE_FILE, &next_file()?.into())?;
                 match memory {
-                    Memory::File(source) => root.add_file(MEMORY_FILE, source.as_ref())?,
+                    Memory::File(source) => {
+                        root.add_file(MEMORY_FILE, source.as_ref())?;
+                        // It maps anonymous memory over what a guest has freed, where the first
+                        // page to be used again would otherwise cost 2 MiB.
+                        let _ = thread::disable_transparent_huge_pages(true);
+                    }
                     // Without the device, Firecracker makes the system call.
                     Memory::Paged if File::open(USERFAULTFD).is_err() => {}
                     Memory::Paged => root.add_device(USERFAULTFD.as_ref())?,

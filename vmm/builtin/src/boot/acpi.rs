@@ -123,7 +123,7 @@ mod tests {
         };
         let xsdt = follow(&bytes[24..], b"XSDT");
         let dsdt = follow(&follow(&xsdt[36..], b"FACP")[140..], b"DSDT");
-        assert_eq!(dsdt.windows(8).filter(|text| text == b"LNRO0005").count(), 2);
+        assert_eq!(dsdt.windows(8).filter(|text| text == b"LNRO0005").count(), 3);
         assert_eq!(follow(&xsdt[44..], b"APIC").len(), 44 + 32 * 8 + 12);
     }
 }

@@ -17,11 +17,12 @@ use warmfork_control::builtin::{EXIT_GUEST_POWER_OFF, EXIT_GUEST_RESET};
 use warmfork_layers::CowDisk;
 
 use crate::error::{During, Result};
-use crate::layout::{self, BLOCK, IO_APIC, SERIAL_PORTS, VSOCK, WINDOW_BYTES};
-use crate::memory::Memory;
+use crate::layout::{self, BALLOON, BLOCK, IO_APIC, SERIAL_PORTS, VSOCK, WINDOW_BYTES};
+use crate::memory::{self, Memory};
 use io_apic::IoApic;
 use serial::Console;
 use virtio::Device;
+use virtio::balloon::Balloon;
 use virtio::block::Block;
 pub use virtio::block::Limiter;
 use virtio::mmio::{self, Transport};
@@ -43,6 +44,7 @@ pub struct State {
     block_has_backlog: bool,
     vsock_transport: mmio::State,
     vsock: vsock::State,
+    balloon_transport: mmio::State,
 }
 
 pub struct Devices {
@@ -50,6 +52,7 @@ pub struct Devices {
     console: Mutex<Console>,
     block: Mutex<Transport<Block>>,
     vsock: Mutex<Transport<Vsock>>,
+    balloon: Mutex<Transport<Balloon>>,
 }
 
 impl Devices {
@@ -60,6 +63,7 @@ impl Devices {
         poller: Arc<OwnedFd>,
         state: State,
     ) -> Result<Arc<Self>> {
+        let balloon = new_balloon(Arc::clone(vm), Arc::clone(memory));
         let vm = Arc::clone(vm);
         // KVM refuses a message that no vCPU accepts, which is the guest's own affair.
         let io_apic = IoApic::new(state.io_apic, move |message| _ = vm.signal_msi(message));
@@ -67,8 +71,10 @@ impl Devices {
         let (block, vsock) = (Block::new(disk), Vsock::new(state.vsock, poller));
         let block = Transport::new(block, state.block_transport, memory, io_apic.line(BLOCK.pin))?;
         let vsock = Transport::new(vsock, state.vsock_transport, memory, io_apic.line(VSOCK.pin))?;
+        let balloon =
+            Transport::new(balloon, state.balloon_transport, memory, io_apic.line(BALLOON.pin))?;
         let (console, block, vsock) = (console.into(), block.into(), vsock.into());
-        let devices = Self { io_apic, console, block, vsock };
+        let devices = Self { io_apic, console, block, vsock, balloon: balloon.into() };
         if state.block_has_backlog {
             devices.serve_disk();
         }
@@ -84,6 +90,7 @@ impl Devices {
             block_has_backlog: block.device.has_backlog,
             vsock_transport: vsock.state(),
             vsock: vsock.device.state(),
+            balloon_transport: self.balloon().state(),
         }
     }
 
@@ -101,6 +108,7 @@ impl Devices {
         match address - offset {
             base if base == BLOCK.base => self.block().read(offset, data),
             base if base == VSOCK.base => self.vsock().read(offset, data),
+            base if base == BALLOON.base => self.balloon().read(offset, data),
             IO_APIC if data.len() == 4 => {
                 data.copy_from_slice(&self.io_apic.read(offset).to_le_bytes());
             }
@@ -115,6 +123,7 @@ impl Devices {
         match address - offset {
             base if base == BLOCK.base => self.block().write(offset, value),
             base if base == VSOCK.base => self.vsock().write(offset, value),
+            base if base == BALLOON.base => self.balloon().write(offset, value),
             IO_APIC => self.io_apic.write(offset, value),
             _ => {}
         }
@@ -149,9 +158,20 @@ impl Devices {
         self.block.lock().unwrap()
     }
 
+    fn balloon(&self) -> MutexGuard<'_, Transport<Balloon>> {
+        self.balloon.lock().unwrap()
+    }
+
     fn console(&self) -> MutexGuard<'_, Console> {
         self.console.lock().unwrap()
     }
+}
+
+fn new_balloon(vm: Arc<VmFd>, memory: Arc<Memory>) -> Balloon {
+    Balloon::new(move |addresses| {
+        memory::discard(&memory, addresses.clone());
+        memory::forget_written(&memory, &vm, addresses);
+    })
 }
 
 fn serial_register(port: u16) -> Option<u8> {

@@ -110,11 +110,14 @@ impl Engine for Firecracker {
         let machine = json!({
             "vcpu_count": boot.vcpus, "mem_size_mib": boot.memory_mib, "track_dirty_pages": true,
         });
+        let balloon =
+            json!({"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true});
         let steps = [
             ("/machine-config", machine),
             ("/boot-source", source),
             ("/drives/disk", drive),
             ("/vsock", json!({"guest_cid": 3, "uds_path": in_jail(VSOCK_SOCKET)})),
+            ("/balloon", balloon),
             ("/actions", json!({"action_type": "InstanceStart"})),
         ];
         vm.jail.start(vm.configure(&steps)).await?;

@@ -1,5 +1,6 @@
 //! Supplies one guest's pages through userfaultfd, for memory that cannot be mapped.
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
@@ -23,7 +24,8 @@ pub fn run(files: Vec<OwnedFd>, regions: &[Region]) -> ! {
         let mut next = || files.next().context("a descriptor is missing");
         let (control, faults) = (Channel::from(next()?), next()?);
         let memory = Stack::receive(&mut files)?.into_reader();
-        let mut server = Server { faults, memory, regions, touched: Vec::new() };
+        let (touched, waiting) = Default::default();
+        let mut server = Server { faults, memory, regions, touched, waiting };
         if let Some(file) = files.next() {
             let working_set = Runs::decode(&sparse::read_whole(&file.into(), 1 << 20)?)?;
             let mut pages = working_set.chunks(BLOCK_BYTES).take(MAX_WORKING_SET_PAGES);
@@ -38,11 +40,16 @@ struct Server<'a> {
     memory: Reader,
     regions: &'a [Region],
     touched: Vec<u32>,
+    /// The addresses of faults that were read, and are not answered yet.
+    waiting: VecDeque<u64>,
 }
 
 impl Server<'_> {
     fn serve(&mut self, control: &Channel) -> Result<()> {
         loop {
+            while let Some(address) = self.waiting.pop_front() {
+                self.answer(address)?;
+            }
             let mut polled =
                 [PollFd::new(control, PollFlags::IN), PollFd::new(&self.faults, PollFlags::IN)];
             retry_on_intr(|| poll(&mut polled, None))?;
@@ -54,17 +61,22 @@ impl Server<'_> {
                 };
                 control.send(&Ok::<_, String>(pages), &[])?;
             }
-            let mut message = [0; size_of::<uffd_msg>()];
-            match rustix::io::read(&self.faults, &mut message) {
-                Ok(_) if u32::from(message[0]) == UFFD_EVENT_PAGEFAULT => {
-                    let address = message[ADDRESS_AT..].first_chunk().expect("a whole message");
-                    self.answer(u64::from_ne_bytes(*address) & !(BLOCK_BYTES - 1))?;
-                }
-                // No guest has a balloon, so no page is ever taken away.
-                Ok(_) | Err(Errno::AGAIN) => {}
-                Err(error) => return Err(error).context("reading a page fault"),
-            }
+            self.read_event()?;
         }
+    }
+
+    fn read_event(&mut self) -> Result<()> {
+        let mut message = [0; size_of::<uffd_msg>()];
+        match rustix::io::read(&self.faults, &mut message) {
+            Ok(_) if u32::from(message[0]) == UFFD_EVENT_PAGEFAULT => {
+                let address = message[ADDRESS_AT..].first_chunk().expect("a whole message");
+                self.waiting.push_back(u64::from_ne_bytes(*address) & !(BLOCK_BYTES - 1));
+            }
+            // A page that the balloon removes is free, so it may come back as the snapshot has it.
+            Ok(_) | Err(Errno::AGAIN) => {}
+            Err(error) => return Err(error).context("reading a page fault"),
+        }
+        Ok(())
     }
 
     fn answer(&mut self, address: u64) -> Result<()> {
@@ -94,7 +106,8 @@ impl Server<'_> {
             match Errno::from_io_error(&io::Error::last_os_error()) {
                 // The page is there already, or its monitor has gone.
                 Some(Errno::EXIST | Errno::SRCH | Errno::NOENT) => break,
-                Some(Errno::AGAIN) => {}
+                // Firecracker is removing pages, and cannot finish until we have read of it.
+                Some(Errno::AGAIN) => self.read_event().map(|()| std::thread::yield_now())?,
                 _ => return Err(io::Error::last_os_error()).context("supplying a page"),
             }
         }

@@ -3,6 +3,7 @@
 //! A device works on the vCPU thread that notified it, so none is at work once the vCPUs are
 //! parked. All that it reads from a queue is hostile, and the work for one notification is bounded.
 
+pub mod balloon;
 pub mod block;
 pub mod mmio;
 mod queue;

@@ -1,5 +1,6 @@
 //! A virtqueue, and the only path by which a virtio device reads or writes guest memory.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use virtio_queue::{DescriptorChain, QueueOwnedT, QueueT};
@@ -100,6 +101,11 @@ pub struct Buffers {
 impl Buffers {
     pub fn remaining(&self) -> usize {
         self.segments.iter().map(|(_, length)| length).sum()
+    }
+
+    /// Where what is left lies in the guest, in any order.
+    pub fn addresses(&self) -> impl Iterator<Item = Range<u64>> {
+        self.segments.iter().map(|&(GuestAddress(start), length)| start..start + length as u64)
     }
 
     /// Fills `bytes`, or returns `None` if too few are left.
