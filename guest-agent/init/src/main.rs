@@ -8,6 +8,7 @@ mod commands;
 mod edits;
 mod environment;
 mod evaluator;
+mod free_pages;
 mod host;
 mod identity;
 mod interpreter;

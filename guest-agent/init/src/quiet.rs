@@ -32,6 +32,7 @@ pub fn configure() {
 /// Finishes the kernel's deferred work, which each child would otherwise repeat.
 pub fn settle() {
     rustix::fs::sync();
+    crate::free_pages::await_reports();
     for _ in 0..SETTLING_GRACE_PERIODS {
         let _ = membarrier(MembarrierCommand::Global);
     }
