@@ -55,6 +55,7 @@ impl Authority {
         let start = text.find(CERTIFICATE_START).ok_or("it holds no certificate")?;
         let (key, certificate) = text.split_at(start);
         let key = KeyPair::from_pem(key)?;
+        #[expect(deprecated, reason = "the rest of warmfork uses this provider")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes())?];
         // Fails unless the two belong together.

@@ -24,7 +24,7 @@ fn start(is_for_guest: bool, kind: [u8; 2]) -> Vec<u8> {
 /// The ones' complement sum of the Internet checksum.
 fn sum(bytes: &[u8]) -> u16 {
     let word = |pair: &[u8]| u16::from_be_bytes([pair[0], pair.get(1).copied().unwrap_or(0)]);
-    bytes.chunks(2).map(word).fold(0, |sum, word| {
+    bytes.chunks(2).map(word).fold(0, |sum: u16, word| {
         let (sum, carry) = sum.overflowing_add(word);
         sum + u16::from(carry)
     })
@@ -63,7 +63,7 @@ pub(super) fn tcp(from: SocketAddrV4, to: SocketAddrV4, segment: Segment<'_>) ->
         data,
     ];
     let mut frame = ip(*from.ip(), *to.ip(), TCP, &parts);
-    let size = if data.len() > size.into() { size } else { 0 };
+    let size = if data.len() > usize::from(size) { size } else { 0 };
     let tcp_at = (ETHERNET_HEADER + IP_HEADER) as u16;
     let fields = [tcp_at + header.len() as u16, size, tcp_at, TCP_CHECKSUM_AT as u16];
     frame[0] = NEEDS_CHECKSUM;
@@ -72,7 +72,7 @@ pub(super) fn tcp(from: SocketAddrV4, to: SocketAddrV4, segment: Segment<'_>) ->
     frame
 }
 
-pub(crate) fn reset(ends: Ends, sequence: u32, acknowledged: u32) -> Vec<u8> {
+pub(super) fn reset(ends: Ends, sequence: u32, acknowledged: u32) -> Vec<u8> {
     let mut header = [0; TCP_HEADER];
     header[4..8].copy_from_slice(&sequence.to_be_bytes());
     header[8..12].copy_from_slice(&acknowledged.to_be_bytes());

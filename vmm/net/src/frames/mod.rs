@@ -20,7 +20,7 @@ mod pump;
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-pub(crate) use build::{datagram, port_unreachable, reset};
+pub(crate) use build::{datagram, port_unreachable};
 use ipnet::Ipv4Net;
 pub(crate) use pump::{Link, pump};
 

@@ -99,7 +99,7 @@ impl Netlink {
         loop {
             let count = retry_on_intr(|| rustix::io::read(&self.0, &mut buffer[..]))?;
             let mut rest = &buffer[..count];
-            while let Some(&[a, b, c, d, low, high]) = rest.first_chunk() {
+            while let Some(&[a, b, c, d, low, high]) = rest.first_chunk::<6>() {
                 let length = u32::from_ne_bytes([a, b, c, d]) as usize;
                 let body = rest.get(HEADER..length).ok_or_else(malformed)?;
                 if let libc::NLMSG_ERROR | libc::NLMSG_DONE = u16::from_ne_bytes([low, high]).into()

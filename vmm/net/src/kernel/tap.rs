@@ -28,7 +28,8 @@ impl Tap {
         if failed {
             return Err(io::Error::last_os_error());
         }
-        AsyncFd::with_interest(Device(Some(tun)), Interest::READABLE).map(Self)
+        // SAFETY: a `Device` owns its descriptor, and keeps it until it is dropped.
+        Ok(Self(unsafe { AsyncFd::register_with_interest(Device(Some(tun)), Interest::READABLE) }?))
     }
 
     /// Loses no frame if it is cancelled.

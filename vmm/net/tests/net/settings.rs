@@ -32,7 +32,7 @@ fn a_bad_rule_is_told_why() {
         ("a.*.test", "comes first"),
         ("a test", "only letters"),
         ("bücher.test", "xn--"),
-        (&"a".repeat(64), "63"),
+        ("a".repeat(64).as_str(), "63"),
     ] {
         let error = text.parse::<Rule>().unwrap_err().to_string();
         assert!(error.contains(cause) && error.contains(text), "{error}");

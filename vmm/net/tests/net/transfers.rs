@@ -43,7 +43,7 @@ fn a_limit_holds_transfers_back_until_it_is_lifted() {
         let slow = Policy { bytes_per_second: Some(1000), ..allow(&["a.test"]) };
         let (network, mut guest) = world.sandbox(slow);
         guest.expect("download('http://a.test', 500)", true);
-        guest.eval("done = []; put = lambda: ask('https://a.test', '/', 'PUT', bytes(10**6))");
+        guest.eval("done = []; put = lambda: ask('https://a.test', '/', 'PUT', bytes(10**6)); put");
         guest.eval("up = background(lambda: done.append(put()['body_length'] == 10**6)); up");
         guest
             .eval("down = background(lambda: done.append(download('http://a.test', 10**6))); down");
