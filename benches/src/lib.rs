@@ -1,7 +1,8 @@
 //! Black-box benchmarks over forkd's REST API: warmfork on each engine, beside any forkd server.
 //!
 //! Every target gets the same requests and has its answers checked. Guests have 512 MiB and two
-//! vCPUs, with Python and numpy loaded. No child is started before its request. *The answer* is
+//! vCPUs, with Python and numpy loaded. No child is started before its request, but
+//! in `pool`. *The answer* is
 //! that of `numpy.zeros(5).tolist()`.
 //!
 //! | Measure | From, to |
@@ -15,6 +16,7 @@
 //! | `pause` | the `pause_ms` of a diff branch, 64 MiB dirty, checked against a guest's heartbeat |
 //! | `branch` | the request for such a branch, to the answer of the new snapshot's first child |
 //! | `dirty` | warmfork only: `pause` with 16 and with 256 MiB dirty, in a quiet guest and in a busy one that rewrites them without end |
+//! | `pool` | warmfork only: `first` with an empty pool, and with one of one ready child, in turns |
 //! | `tree` | warmfork only: `first` for the root and the leaf of a chain 100 deep, and the store's growth over the bytes that differ from link to link |
 //!
 //! - In one run the first four are each the median of seven children. One child before them is
@@ -40,9 +42,11 @@ mod host;
 mod http;
 pub mod ladder;
 mod measures;
+mod pools;
 mod report;
 mod target;
 mod tree;
+pub mod upload;
 
 use std::path::{Path, PathBuf};
 
@@ -83,12 +87,15 @@ pub struct Options {
     /// Measure these rungs' runs and callbacks instead [default: all but microvm]
     #[arg(long, value_enum, value_delimiter = ',', num_args = 0..=1, default_missing_value = "monty,wasm,forkserver,container", conflicts_with_all = ["engines", "measures", "peer_url", "large"])]
     pub rungs: Option<Vec<ladder::Rung>>,
+    /// Measure a 1 GiB upload to a forkserver sandbox instead, beside cp
+    #[arg(long, conflicts_with_all = ["rungs", "engines", "measures", "peer_url", "large", "json"])]
+    pub upload: bool,
     /// The Python that the rungs are compared with. It needs numpy and pandas
     #[arg(long, value_name = "PATH", default_value = "/usr/bin/python3")]
     python: PathBuf,
     /// Where warmfork's data folders are made
     #[arg(long, value_name = "DIR", default_value = "/dev/shm")]
-    data_parent: PathBuf,
+    pub data_parent: PathBuf,
     /// Print JSON in place of the table
     #[arg(long)]
     pub json: bool,

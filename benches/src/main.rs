@@ -24,6 +24,10 @@ struct Args {
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
+    if args.options.upload {
+        println!("{}", warmfork_bench::upload::run(&args.warmfork, &args.options.data_parent)?);
+        return Ok(ExitCode::SUCCESS);
+    }
     let (table, json, is_sound) = match &args.options.rungs {
         Some(rungs) => {
             let (table, json) = warmfork_bench::ladder::run(&args.options, rungs, &args.warmfork)?;

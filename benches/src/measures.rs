@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::api::{Client, Unsupported};
 use crate::report::{Figure, Report, median};
 use crate::target::{PEER, Target};
-use crate::{branches, host, tree};
+use crate::{branches, host, pools, tree};
 
 const QUESTION: &str = "numpy.zeros(5).tolist()";
 const ANSWER: &str = "[0.0, 0.0, 0.0, 0.0, 0.0]";
@@ -27,23 +27,25 @@ pub enum Measure {
     Branch,
     Dirty,
     Tree,
+    Pool,
 }
 
 /// One run on one target. Measures that come from the same children are taken together.
 pub fn take(target: &Target, wanted: &[Measure], report: &mut Report) {
     use Measure::*;
     type Experiment = fn(&mut Trial) -> Result<()>;
-    let experiments: [(&str, &[Measure], Experiment); 6] = [
+    let experiments: [(&str, &[Measure], Experiment); 7] = [
         ("single children", &[First, Eval, Exec, Delete], single_children),
         ("fan25", &[Fan25, Memory], fan_out),
         ("pause", &[Pause], branches::pause),
         ("branch", &[Branch], branches::branch),
         ("dirty", &[Dirty], branches::pause_by_dirty_size),
         ("tree", &[Tree], tree::deep_chain),
+        ("pool", &[Pool], pools::first_from_a_pool),
     ];
     let mut warm = false;
     for (name, measures, experiment) in experiments {
-        let is_ours_alone = matches!(measures, [Dirty | Tree]);
+        let is_ours_alone = matches!(measures, [Dirty | Tree | Pool]);
         if !measures.iter().any(|measure| wanted.contains(measure))
             || is_ours_alone && target.name == PEER
         {

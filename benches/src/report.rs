@@ -28,6 +28,8 @@ pub enum Figure {
     LeafCold,
     Changed,
     Stored,
+    Unpooled,
+    Pooled,
     Exits,
     Faults,
 }
@@ -36,6 +38,7 @@ impl Figure {
     pub fn measure(self) -> Measure {
         match self {
             Self::First | Self::Exits | Self::Faults => Measure::First,
+            Self::Unpooled | Self::Pooled => Measure::Pool,
             Self::Eval => Measure::Eval,
             Self::Exec => Measure::Exec,
             Self::Delete => Measure::Delete,

@@ -130,6 +130,10 @@ impl Target {
         Ok(Self { name, address: self.address, tag, needs_network_namespaces: false, daemon: None })
     }
 
+    pub fn pid(&self) -> Option<u32> {
+        self.daemon.as_ref().map(|daemon| daemon.process.id())
+    }
+
     fn wait_until_serving(&mut self) -> Result<()> {
         let deadline = Instant::now() + time_limit(30);
         while let Some(error) = Client::connect(self).err() {

@@ -1,6 +1,7 @@
 //! A controller's settings.
 
 use std::env;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -33,6 +34,16 @@ pub struct Config {
     pub max_parents: Option<usize>,
     /// The tags or digests of the only snapshots that may be forked. With none, all may be.
     pub approved_snapshots: Vec<String>,
+    /// Where [`crate::Sandbox::expose`] listens. The default is loopback.
+    pub expose_address: IpAddr,
+    /// The most that the running sandboxes' sizes, or their limits if lower, may add up to.
+    pub memory_budget_mib: Option<u64>,
+    /// The memory that a fork must leave available. `None` means 5% of the host's.
+    pub min_free_memory_mib: Option<u64>,
+    /// With less free in the data folder, new work is refused. `None` means 2%, up to 2 GiB.
+    pub min_free_disk_mib: Option<u64>,
+    /// How long a fork or a resume waits for memory. The default is 10 s.
+    pub queue_time: Duration,
     pub(crate) clock: Clock,
 }
 
@@ -54,6 +65,11 @@ impl Config {
             oci_runtime: variable("WARMFORK_OCI_RUNTIME"),
             max_parents: None,
             approved_snapshots: Vec::new(),
+            expose_address: Ipv4Addr::LOCALHOST.into(),
+            memory_budget_mib: None,
+            min_free_memory_mib: None,
+            min_free_disk_mib: None,
+            queue_time: Duration::from_secs(10),
             clock: Clock::default(),
         })
     }

@@ -5,16 +5,19 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::UNIX_EPOCH;
 
+use tokio::sync::Notify;
 use warmfork_vmm::kvm::cpu_can_virtualise;
 
+use crate::admission::Admission;
 use crate::approvals::Approvals;
 use crate::guest::random_bytes;
 use crate::microvm::MicroVmHost;
+use crate::pools::Pools;
 use crate::router::Rewards;
 use crate::rung::Findings;
 use crate::{
     Config, Error, Isolation, KvStore, ParentRegistry, Rung, Sandbox, Snapshots, blocking, lock,
-    namespaces, reapers,
+    namespaces, network, reapers,
 };
 
 /// In the data folder, a file whose presence says that it has served microVMs.
@@ -41,6 +44,11 @@ pub(crate) struct Core {
     /// Held to build a default snapshot.
     pub default_turn: tokio::sync::Mutex<()>,
     pub namespaces: namespaces::Host,
+    pub networks: network::Host,
+    pub pools: Pools,
+    pub admission: Admission,
+    /// Told when a sandbox may have a deadline that is earlier than any before.
+    pub deadlines: Arc<Notify>,
     microvm: Result<MicroVmHost, Error>,
     pub floor: Isolation,
     next_serial: AtomicU16,
@@ -74,6 +82,8 @@ impl Controller {
         blocking(move || labels.sweep()).await;
         core.register(&Sandbox::find_paused(&core).await?);
         tokio::spawn(reapers::maintain(Arc::downgrade(&core)));
+        tokio::spawn(reapers::watch_sandboxes(Arc::downgrade(&core), core.deadlines.clone()));
+        tokio::spawn(reapers::watch_snapshots(Arc::downgrade(&core)));
         Ok(Self(core))
     }
 
@@ -93,6 +103,10 @@ impl Controller {
             sharing_attempts: Mutex::default(),
             default_turn: Default::default(),
             namespaces: namespaces::Host::new(),
+            networks: network::Host::default(),
+            pools: Pools::default(),
+            admission: Admission::default(),
+            deadlines: Arc::default(),
             microvm: microvm
                 .map_err(|error| Error::needing(Rung::MicroVm.as_str(), error.to_string())),
             floor: floor(&config),
@@ -133,6 +147,7 @@ impl Controller {
         let sandboxes = std::mem::take(&mut *lock(&self.0.sandboxes));
         sandboxes.values().for_each(Sandbox::kill);
         drop(sandboxes);
+        self.0.pools.close_all();
         self.0.parents.drain();
         self.0.namespaces.shut_down().await;
         if let Ok(host) = &self.0.microvm {

@@ -1,5 +1,6 @@
 //! What works on this host, why the rest does not, and the fix.
 
+use warmfork_net::Networks;
 use warmfork_rootfs::Cache;
 use warmfork_vmm::jail::Weakness;
 use warmfork_vmm::kvm::Kvm;
@@ -71,7 +72,7 @@ pub async fn doctor(config: &Config) -> Vec<Check> {
     if checks[0].status != CheckStatus::Error && checks[1].status == CheckStatus::Ok {
         checks.extend(check_jail(config).await);
     }
-    checks.push(check_rungs(config).await);
+    checks.extend([check_rungs(config).await, check_network().await]);
     let config = config.clone();
     checks.push(Check::ok(
         "floor",
@@ -100,6 +101,21 @@ async fn check_data_dir(config: &Config) -> Check {
                 }
                 _ => Check::ok("data_dir", format!("{path}, snapshots: {}", snapshots.len())),
             }
+        }
+    }
+}
+
+async fn check_network() -> Check {
+    let overlaps = Networks::overlaps().join(", and ");
+    match Networks::check().await {
+        Err(error) => Check::failed("network", CheckStatus::Warn, &error.to_string()),
+        Ok(()) if overlaps.is_empty() => Check::ok("network", "sandboxes can be given one"),
+        Ok(()) => {
+            let message = format!(
+                "the guests' subnet, 10.42.0.0/24, overlaps {overlaps}. The host is not changed, but \
+                 no sandbox can reach an address in it. Fix: serve what they need at another address"
+            );
+            Check::failed("network", CheckStatus::Warn, &message)
         }
     }
 }

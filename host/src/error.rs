@@ -55,6 +55,30 @@ pub enum ErrorCode {
     GuestUnresponsive,
     /// The sandbox has too many calls in flight.
     TooManyCalls,
+    /// The sandbox has no such file.
+    FileNotFound,
+    /// The sandbox's user may not do that.
+    PermissionDenied,
+    /// The sandbox has no room for the file.
+    SandboxDiskFull,
+    /// The guest refused a call on files for another reason.
+    FileError,
+    /// The program of a background process cannot be run.
+    NotStarted,
+    /// The sandbox has no background process with that id.
+    ProcessNotFound,
+    /// The process's input is not open.
+    InputClosed,
+    /// The host cannot listen there.
+    PortInUse,
+    /// The sandbox does not expose that port.
+    PortNotFound,
+    /// The snapshot has no pool.
+    PoolNotFound,
+    /// The branch would hold secrets, and was not allowed to.
+    SecretsInSandbox,
+    /// The host has no memory for more sandboxes. Try again later.
+    Overloaded,
     /// The guest did not boot, or its modules did not import.
     BuildFailed,
     /// A child could not be made its own, so the fork was undone.
@@ -89,6 +113,18 @@ impl ErrorCode {
             Self::StorageFull => "storage_full",
             Self::GuestUnresponsive => "guest_unresponsive",
             Self::TooManyCalls => "too_many_calls",
+            Self::FileNotFound => "file_not_found",
+            Self::PermissionDenied => "permission_denied",
+            Self::SandboxDiskFull => "sandbox_disk_full",
+            Self::FileError => "file_error",
+            Self::NotStarted => "not_started",
+            Self::ProcessNotFound => "process_not_found",
+            Self::InputClosed => "input_closed",
+            Self::PortInUse => "port_in_use",
+            Self::PortNotFound => "port_not_found",
+            Self::PoolNotFound => "pool_not_found",
+            Self::SecretsInSandbox => "secrets_in_sandbox",
+            Self::Overloaded => "overloaded",
             Self::BuildFailed => "build_failed",
             Self::RenewalFailed => "renewal_failed",
             Self::Unavailable => "unavailable",

@@ -6,17 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
-use warmfork_protocol::{Ending, Program, Stream as AgentStream};
+use warmfork_protocol::{Ending, Program, Setting, Stream as AgentStream};
 
 use crate::error::check_range;
-use crate::launch::check_env;
-use crate::{Callbacks, Error, Rung};
+use crate::launch::{check_env, check_text};
+use crate::{Callbacks, Display, Error, Rung};
 
 pub(crate) const MAX_OUTPUT_BYTES: usize = 64 << 20;
 pub(crate) const MAX_CODE_BYTES: usize = 2 << 20;
 pub(crate) const MAX_VARIABLES_BYTES: usize = 16 << 20;
 /// Longer limits mean the same, and would overflow a clock.
-const MAX_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
+pub(crate) const MAX_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
 
 /// The bounds of one call.
 #[derive(Debug, Clone, Copy)]
@@ -78,7 +78,8 @@ impl fmt::Debug for Listener {
 #[derive(Debug, Clone)]
 pub struct Exec {
     pub(crate) argv: Vec<String>,
-    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) setting: Setting,
+    pub(crate) stdin: Vec<u8>,
     pub(crate) limits: Limits,
     pub(crate) listener: Option<Listener>,
 }
@@ -87,13 +88,32 @@ impl Exec {
     /// A program and its arguments.
     pub fn new(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let argv = argv.into_iter().map(Into::into).collect();
-        Self { argv, env: BTreeMap::new(), limits: Limits::default(), listener: None }
+        let (setting, stdin) = Default::default();
+        Self { argv, setting, stdin, limits: Limits::default(), listener: None }
     }
 
     /// Sets a variable, over the sandbox's and the image's.
     pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.env.insert(name.into(), value.into());
+        self.setting.env.insert(name.into(), value.into());
         self
+    }
+
+    /// Who runs it: a name or a number, and perhaps `:` and a group's. Without a VM there is one
+    /// user, so this sets only `HOME`.
+    pub fn user(mut self, user: impl Into<String>) -> Self {
+        self.setting.user = Some(user.into());
+        self
+    }
+
+    /// Where it runs. A relative path starts in the snapshot's working directory.
+    pub fn workdir(mut self, workdir: impl Into<String>) -> Self {
+        self.setting.workdir = Some(workdir.into());
+        self
+    }
+
+    /// All its standard input, up to 2 MiB.
+    pub fn stdin(self, stdin: impl Into<Vec<u8>>) -> Self {
+        Self { stdin: stdin.into(), ..self }
     }
 
     /// Replaces the default limits.
@@ -107,16 +127,23 @@ impl Exec {
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        if self.argv.first().is_none_or(String::is_empty) {
-            return Err(Error::invalid("args must start with the name of a program"));
-        }
-        if let Some(index) = self.argv.iter().position(|word| word.contains('\0')) {
-            return Err(Error::invalid(format!("argument {index} holds a NUL byte")));
-        }
-        check_env(&self.env)?;
-        let bytes = self.argv.iter().map(|word| word.len() + 1).sum();
-        check_range("the arguments' size in bytes", bytes, 0..=MAX_CODE_BYTES)
+        check_range("the input's size in bytes", self.stdin.len(), 0..=MAX_CODE_BYTES)?;
+        check_command(&self.argv, &self.setting)
     }
+}
+
+pub(crate) fn check_command(argv: &[String], setting: &Setting) -> Result<(), Error> {
+    if argv.first().is_none_or(String::is_empty) {
+        return Err(Error::invalid("args must start with the name of a program"));
+    }
+    if let Some(index) = argv.iter().position(|word| word.contains('\0')) {
+        return Err(Error::invalid(format!("argument {index} holds a NUL byte")));
+    }
+    check_env(&setting.env)?;
+    setting.user.iter().try_for_each(|user| check_text("the user", user))?;
+    setting.workdir.iter().try_for_each(|path| check_text("the working directory", path))?;
+    let bytes = argv.iter().map(|word| word.len() + 1).sum();
+    check_range("the arguments' size in bytes", bytes, 0..=MAX_CODE_BYTES)
 }
 
 /// Python code for the sandbox's warm interpreter. The names that it sets stay for later calls.
@@ -136,6 +163,7 @@ impl Eval {
             file_name: None,
             context: String::new(),
             is_last: false,
+            is_rich: false,
             sandbox_expires_in: None,
         };
         Self { program, callbacks: None, limits: Limits::default(), listener: None }
@@ -152,6 +180,12 @@ impl Eval {
     /// or resumed in the middle of the call, they raise `bridge_error:Disconnected`.
     pub fn callbacks(self, callbacks: Callbacks) -> Self {
         Self { callbacks: Some(callbacks), ..self }
+    }
+
+    /// Gathers its plots and tables in [`Execution::displays`], and has no value for `None`.
+    pub fn rich(mut self) -> Self {
+        self.program.is_rich = true;
+        self
     }
 
     /// Ends as a Python process does: waits for the code's threads, and runs its exit handlers.
@@ -193,6 +227,10 @@ pub struct Execution {
     pub value: Option<String>,
     /// The snapshot's language is Node, so `value` is the JSON of what the code returned.
     pub is_value_json: bool,
+    /// What a [rich](Eval::rich) cell showed, in order.
+    pub displays: Vec<Display>,
+    /// Some of `displays` were left out, at the limit.
+    pub displays_truncated: bool,
     /// `stdout` was cut at the limit.
     pub stdout_truncated: bool,
     /// `stderr` was cut at the limit.
@@ -234,6 +272,8 @@ impl Execution {
             stdout_truncated: truncated.contains(&AgentStream::Stdout),
             stderr_truncated: truncated.contains(&AgentStream::Stderr),
             value_truncated,
+            displays: Vec::new(),
+            displays_truncated: truncated.contains(&AgentStream::Display),
             cpu_time,
             is_value_json: false,
             interpreter_restarted: false,

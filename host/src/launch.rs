@@ -160,3 +160,13 @@ pub(crate) fn check_env(env: &BTreeMap<String, String>) -> Result<(), Error> {
     let bytes = env.iter().map(|(name, text)| name.len() + text.len() + 2).sum();
     check_range("the variables' size in bytes", bytes, 0..=MAX_ENV_BYTES)
 }
+
+/// For a path or a name that a guest's kernel is given.
+pub(crate) fn check_text(what: &str, text: &str) -> Result<(), Error> {
+    check_range(&format!("the size of {what} in bytes"), text.len(), 1..=4095)?;
+    if text.contains('\0') {
+        Err(Error::invalid(format!("{what} holds a NUL byte")))
+    } else {
+        Ok(())
+    }
+}

@@ -23,11 +23,13 @@
 
 #![warn(missing_docs)]
 
+mod admission;
 mod approvals;
 mod build;
 mod callback;
 mod config;
 mod controller;
+mod display;
 mod doctor;
 mod error;
 mod execution;
@@ -35,13 +37,17 @@ mod fan_out;
 mod fork;
 mod guest;
 mod kv;
+mod labels;
 mod ladder;
 mod launch;
 mod log;
 mod microvm;
 mod namespaces;
+mod network;
 mod packs;
+mod pools;
 mod reapers;
+mod resources;
 mod router;
 mod rung;
 mod sandbox;
@@ -53,23 +59,29 @@ pub use build::{Build, Step};
 pub use callback::{Call, CallbackError, Callbacks};
 pub use config::{Config, Engine, Isolation};
 pub use controller::Controller;
+pub use display::{Display, Table};
 pub use doctor::{Check, CheckStatus, doctor};
 pub use error::{Error, ErrorCode};
 pub use execution::{Eval, Exception, Exec, Execution, Limits, Outcome, Stream};
 pub use fan_out::{BranchResult, FanOut, FanOutResult};
 pub use fork::Fork;
 pub use kv::{KvForkStats, KvStats, KvStore};
+pub use labels::{Selector, Update};
 pub use ladder::{Ladder, RungStatus};
 pub use launch::{Language, Ready, shell};
+pub use network::{Credential, Network, NetworkInfo};
 pub use packs::{Import, Pack, Transfer};
+pub use pools::PoolInfo;
 pub use reapers::Reaped;
+pub use resources::Resources;
 pub use router::{Analysis, Router};
 pub use rung::{
     Capabilities, Env, ForkableSandbox, Lease, ParentHandle, ParentRegistry, ParentState,
     PoolStats, RunError, Rung, SnippetResult, WarmSpec,
 };
 pub use sandbox::{
-    Branch, BranchMode, GuestStatus, PendingBranch, Sandbox, SandboxInfo, SandboxState,
+    Branch, BranchMode, Download, FileInfo, FileKind, Files, GuestStatus, Output, PendingBranch,
+    Process, ProcessInfo, Sandbox, SandboxInfo, SandboxState, Spawn, Upload,
 };
 pub use setup::FirecrackerRelease;
 pub use snapshots::{

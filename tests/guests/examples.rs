@@ -1,4 +1,4 @@
-//! The recipes in `examples/`, each built as it is written.
+//! The recipes in `examples/`, each built as it is written, and the workloads of `tests/sdk` on them.
 
 use std::process::Command;
 use std::time::UNIX_EPOCH;
@@ -6,6 +6,7 @@ use std::time::UNIX_EPOCH;
 use serde_json::{Value, json};
 use warmfork_tests::{Finish, Sandbox, assert_fields, variable};
 
+use crate::working::network::run_outside;
 use crate::world::{World, assert_all_differ};
 
 /// Gives the snapshot's tag. With `stand_in`, that test image replaces the recipe's public one.
@@ -18,6 +19,20 @@ fn build(world: &World, example: &str, stand_in: Option<&str>) -> String {
     }
     command.finish().ok();
     tag
+}
+
+fn sdk_python() -> String {
+    format!("{}/sdk/bin/python", variable("WARMFORK_TEST_CLIENTS"))
+}
+
+fn run_workload(world: &World, name: &str, tag: &str) {
+    let mut workload = Command::new(sdk_python());
+    workload.args(["sdk/workloads.py", name, tag]).env_remove("WARMFORK_TOKEN");
+    assert_eq!(workload.env("WARMFORK_URL", world.daemon().url()).finish().ok(), "all checked\n");
+}
+
+pub fn rollouts_are_searched_and_graded_through_the_sdk(world: &World) {
+    world.in_workshop(|shop| run_outside(shop, &sdk_python(), &["sdk/workloads.py", "rollouts"]));
 }
 
 pub fn data_analysis_has_its_modules_and_plots(world: &World) {
@@ -35,6 +50,7 @@ pub fn data_analysis_has_its_modules_and_plots(world: &World) {
                 matplotlib.get_backend().lower(), open('/tmp/units.png', 'rb').read(4)";
     assert_eq!(sandbox.python(plot), r"('agg', b'\x89PNG')");
     drop(sandbox);
+    run_workload(world, "analysis", &tag);
     world.delete_snapshots(&[&tag]);
 }
 
@@ -120,5 +136,6 @@ pub fn postgres_gives_each_fork_its_own_database(world: &World) {
     let finished =
         example.env("WARMFORK_URL", world.daemon().url()).env("WARMFORK_TAG", &tag).finish();
     assert!(finished.status == Some(0) && finished.stderr.contains("Ran 3 tests"), "{finished:?}");
+    run_workload(world, "postgres", &tag);
     world.delete_snapshots(&[&tag]);
 }

@@ -6,6 +6,8 @@
 mod building;
 #[path = "../conformance/mod.rs"]
 mod conformance;
+#[path = "../working/mod.rs"]
+mod working;
 
 mod bad_input;
 mod branch;
@@ -24,6 +26,7 @@ mod jail;
 mod ladder;
 mod layers;
 mod library;
+mod lifetimes;
 mod lineage;
 mod paging;
 mod resources;
@@ -57,6 +60,7 @@ const TESTS: &[Test] = tests![
         postgres_gives_each_fork_its_own_database,
         node_answers_evals,
         data_analysis_has_its_modules_and_plots,
+        rollouts_are_searched_and_graded_through_the_sdk,
     ],
     faults: [
         a_killed_vm_is_lost_and_never_an_exit_code,
@@ -175,6 +179,14 @@ const TESTS: &[Test] = tests![
     forkd: [a_root_filesystem_made_for_forkd_builds, its_cli_makes_a_diff],
     clients: [the_python_client_works, the_mcp_server_works, the_node_client_works],
     ladder: [a_callback_fires_once_across_a_branch_or_a_pause, the_floor_keeps_snippets_in_microvms_and_layers_add_modules],
+    lifetimes: [
+        an_idle_sandbox_pauses_after_its_work_and_wakes_on_demand,
+        a_secret_is_branched_only_by_leave,
+        limits_hold_and_children_inherit_them,
+        streams_go_on_through_branches,
+        forkds_recipes_reach_a_guest_in_its_namespace,
+        a_pool_gives_renewed_guests,
+    ],
     library: [snippets_run_in_children_of_one_parent],
     clock: [
         the_clock_is_right_in_an_image_with_no_shell,
@@ -191,13 +203,14 @@ macro_rules! on_microvms {
 
 const CONFORMANCE: &[Test] = conformance_tests!(on_microvms);
 
-macro_rules! built_as_microvms {
-    ($($module:ident::$test:ident,)+) => {
-        &[$((concat!("building::", stringify!($test)), |world| world.in_workshop(building::$module::$test))),+]
+macro_rules! in_workshop {
+    ($suite:ident, $($module:ident::$test:ident,)+) => {
+        &[$((concat!(stringify!($suite), "::", stringify!($test)), |world| world.in_workshop($suite::$module::$test))),+]
     };
 }
 
-const BUILDING: &[Test] = building_tests!(built_as_microvms);
+const BUILDING: &[Test] = building_tests!(in_workshop, building);
+const WORKING: &[Test] = working_tests!(in_workshop, working);
 
 /// These run with the data folder on a filesystem that has reflinks.
 const ON_XFS: &[Test] = tests![
@@ -234,6 +247,7 @@ fn main() -> ExitCode {
         .iter()
         .chain(CONFORMANCE)
         .chain(BUILDING)
+        .chain(WORKING)
         .map(|test| (test, false))
         .chain(ON_XFS.iter().map(|test| (test, true)));
     for ((function, test), is_on_xfs) in tests {

@@ -9,7 +9,7 @@ pub fn sandboxes_are_listed_and_deleted(world: &World) {
     let (daemon, tag) = (world.daemon(), world.python());
     let before = world.footprint();
     let options = json!({
-        "snapshot_tag": tag, "n": 2, "per_child_netns": true, "memory_limit_mib": null,
+        "snapshot_tag": tag, "n": 2, "per_child_netns": false, "memory_limit_mib": null,
         "prewarm": true, "live_fork": true, "hugepages": true, "unknown": 1,
     });
     let children = daemon.fork_with(options);

@@ -103,7 +103,9 @@ impl World {
     pub fn daemon(&self) -> &Daemon {
         self.host.daemon.get_or_init(|| {
             let (name, secret) = crate::conformance::SECRET_VARIABLE;
-            Daemon::start(Daemon::command(self.data_dir()).env(name, secret))
+            // Some tests fill the disk, to see work fail midway.
+            let mut command = Daemon::command(self.data_dir());
+            Daemon::start(command.env(name, secret).env("WARMFORK_MIN_FREE_DISK_MIB", "0"))
         })
     }
 

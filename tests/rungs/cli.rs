@@ -90,3 +90,12 @@ fn the_operators_verbs_drive_a_daemon() {
     ));
     assert!(verb(&["reap"]).starts_with("parents closed: 0, "));
 }
+
+#[test]
+fn doctor_names_a_route_in_the_guests_subnet() {
+    let (folder, mut command) = (warmfork_tests::scratch(), std::process::Command::new("python3"));
+    command.args(["clients/outside.py", "--setup", "ip route add 10.42.0.0/16 dev lo", "--"]);
+    command.arg(warmfork_tests::variable("WARMFORK_BIN")).args(["doctor", "--data-dir"]);
+    let report = command.arg(folder.path()).finish().ok();
+    assert!(report.contains("overlaps the route to 10.42.0.0/16"), "{report}");
+}

@@ -56,3 +56,29 @@ fn its_older_releases_work_beside_the_official_client_on_request() {
     drive(&daemon, "agent_utilities_sandbox.py", installed("agent-utilities"));
     drive(&daemon, "without_kvm.py", "default-forkserver");
 }
+
+#[test]
+fn forkds_sandbox_speaks_to_the_agent_listener() {
+    let daemon = Daemon::start(command(&shared_data_dir()).arg("--agent-listener"));
+    let sandbox = daemon.fork(&default_tag(&daemon, "forkserver"));
+    let address = sandbox.info["guest_addr"].as_str().unwrap().to_owned();
+    drive(&daemon, "forkd_sandbox.py", &address);
+    drop(sandbox);
+    warmfork_tests::eventually("it has closed", || std::net::TcpStream::connect(&address).is_err());
+}
+
+#[test]
+fn the_official_mcp_client_drives_both_transports() {
+    let (daemon, binary) = (daemon(), variable("WARMFORK_BIN"));
+    let tag = default_tag(&daemon, "forkserver");
+    let drive = |arguments: &[&str]| {
+        let mut client = Command::new(installed("sdk/bin/python"));
+        client.arg("clients/mcp_server.py").args(arguments).env("WARMFORK_TEST_TAG", &tag);
+        client.env("WARMFORK_DATA_DIR", shared_data_dir()).env("WARMFORK_MIN_ISOLATION", "process");
+        client.finish().ok();
+    };
+    drive(&["stdio", &binary, "mcp"]);
+    let arguments = ["mcp", "--bind", "127.0.0.1:0", "--url", &daemon.url()];
+    let server = Daemon::start(&mut warmfork_tests::warmfork(&shared_data_dir(), &arguments));
+    drive(&["http", &format!("{}/mcp", server.url())]);
+}

@@ -38,7 +38,7 @@ fn pages_are_held_once_under_opaque_keys() {
         "dedup_savings_bytes": 4, "dedup_hits": 2, "get_hits": 2, "get_misses": 2,
     });
     assert_eq!(daemon.get("/kv/stats").json(200), stats);
-    daemon.send("PUT", "/kv/large", &[], &"x".repeat((16 << 20) + 1)).refuses(
+    daemon.send("PUT", "/kv/large", &[], "x".repeat((16 << 20) + 1)).refuses(
         400,
         "invalid_argument",
         "16777216",

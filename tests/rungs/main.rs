@@ -4,15 +4,19 @@
 mod building;
 #[path = "../conformance/mod.rs"]
 mod conformance;
+#[path = "../working/mod.rs"]
+mod working;
 
 mod builds;
 mod cli;
 mod clients;
 mod kv;
 mod library;
+mod lifetimes;
 mod operator;
 mod routing;
 mod sandboxes;
+mod sdks;
 mod walls;
 
 use std::path::PathBuf;
@@ -61,20 +65,29 @@ conformance_tests!(on_rung, wasm);
 conformance_tests!(on_rung, forkserver);
 conformance_tests!(on_rung, container);
 
-macro_rules! built_on_rung {
+macro_rules! in_workshop {
     ($rung:ident, $($module:ident::$test:ident,)+) => {
         mod $rung {
             $(#[test]
             fn $test() {
                 let (daemon, rung) = (crate::daemon(), stringify!($rung));
                 let (data_dir, python) = (&crate::shared_data_dir(), &|| crate::default_tag(&daemon, rung));
-                crate::building::$module::$test(&crate::building::Workshop { api: &daemon, data_dir, rung, engine: None, python });
+                super::suite::$module::$test(&crate::building::Workshop { api: &daemon, data_dir, rung, engine: None, python });
             })+
         }
     };
 }
 
 mod built_on {
-    crate::building_tests!(built_on_rung, forkserver);
-    crate::building_tests!(built_on_rung, container);
+    use crate::building as suite;
+
+    crate::building_tests!(in_workshop, forkserver);
+    crate::building_tests!(in_workshop, container);
+}
+
+mod working_on {
+    use crate::working as suite;
+
+    crate::working_tests!(in_workshop, forkserver);
+    crate::working_tests!(in_workshop, container);
 }

@@ -16,11 +16,19 @@ pub struct Conversation {
 
 impl Api {
     pub fn converse(&self, path: &str, body: Value) -> Conversation {
-        let (mut stream, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
+        self.open("POST", path, body.to_string())
+    }
+
+    pub fn follow(&self, path: &str) -> Conversation {
+        self.open("GET", path, String::new())
+    }
+
+    fn open(&self, method: &str, path: &str, body: String) -> Conversation {
+        let mut stream = TcpStream::connect(&self.address).unwrap();
         stream.set_read_timeout(Some(Duration::from_secs(scaled(180)))).unwrap();
         // HTTP/1.0 has no chunks.
         let head = format!(
-            "POST {path} HTTP/1.0\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n",
+            "{method} {path} HTTP/1.0\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n",
             body.len()
         );
         stream.write_all((head + &body).as_bytes()).unwrap();

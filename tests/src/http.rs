@@ -4,6 +4,8 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 
 use crate::scaled;
@@ -14,10 +16,12 @@ pub struct Api {
     pub address: String,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Reply {
     pub status: u16,
     pub content_type: String,
+    pub headers: Vec<(String, String)>,
+    pub bytes: Vec<u8>,
     pub text: String,
 }
 
@@ -35,10 +39,20 @@ impl Api {
     }
 
     pub fn post(&self, path: &str, body: Value) -> Reply {
-        self.send("POST", path, &["Content-Type: application/json"], &body.to_string())
+        self.send("POST", path, &["Content-Type: application/json"], body.to_string())
     }
 
-    pub fn send(&self, method: &str, path: &str, headers: &[&str], body: &str) -> Reply {
+    pub fn put_bytes(&self, path: &str, body: &[u8]) -> Reply {
+        self.send("PUT", path, &[], body)
+    }
+
+    pub fn send(
+        &self,
+        method: &str,
+        path: &str,
+        headers: &[&str],
+        body: impl AsRef<[u8]>,
+    ) -> Reply {
         let mut bytes = Vec::new();
         let read = self.begin(method, path, headers, body).read_to_end(&mut bytes);
         let mut fields = [httparse::EMPTY_HEADER; 16];
@@ -46,33 +60,75 @@ impl Api {
         let Ok(httparse::Status::Complete(start)) = response.parse(&bytes) else {
             panic!("no reply to {method} {path}: {read:?}");
         };
-        let content_type = response.headers.iter().find(|header| header.name == "content-type");
-        Reply {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let headers = response.headers.iter().map(|it| (it.name.to_owned(), text(it.value)));
+        let mut reply = Reply {
             status: response.code.unwrap(),
-            content_type: content_type
-                .map(|header| String::from_utf8_lossy(header.value).into())
-                .unwrap_or_default(),
-            text: String::from_utf8(bytes[start..].to_vec()).unwrap(),
-        }
+            headers: headers.collect(),
+            ..Reply::default()
+        };
+        reply.content_type = reply.header("content-type").unwrap_or_default().into();
+        let is_chunked = reply.header("transfer-encoding").is_some();
+        reply.bytes = if is_chunked { join_chunks(&bytes[start..]) } else { bytes[start..].into() };
+        Reply { text: text(&reply.bytes), ..reply }
     }
 
     /// Sends a request, and leaves its reply unread.
-    pub fn begin(&self, method: &str, path: &str, headers: &[&str], body: &str) -> TcpStream {
+    pub fn begin(
+        &self,
+        method: &str,
+        path: &str,
+        headers: &[&str],
+        body: impl AsRef<[u8]>,
+    ) -> TcpStream {
         let mut stream = TcpStream::connect(&self.address).unwrap();
         stream.set_read_timeout(Some(Duration::from_secs(scaled(180)))).unwrap();
         let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
-        let (host, length) = (&self.address, body.len());
+        let (host, length) = (&self.address, body.as_ref().len());
         let request = format!(
             "{method} {path} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\
-             Content-Length: {length}\r\n{headers}\r\n{body}"
+             Content-Length: {length}\r\n{headers}\r\n"
         );
         // A server may answer, and close, before it has read a body that is too large.
-        let _ = stream.write_all(request.as_bytes());
+        let _ = stream.write_all(&[request.as_bytes(), body.as_ref()].concat());
         stream
     }
 }
 
+fn join_chunks(mut rest: &[u8]) -> Vec<u8> {
+    let mut body = Vec::new();
+    loop {
+        let Ok(httparse::Status::Complete((start, size))) = httparse::parse_chunk_size(rest) else {
+            panic!("the reply was cut off");
+        };
+        if size == 0 {
+            return body;
+        }
+        let (chunk, after) = rest[start..].split_at(size as usize);
+        body.extend(chunk);
+        rest = &after[2..];
+    }
+}
+
+/// What `output` events hold of one stream.
+pub fn output_of(events: &[Value], stream: &str) -> String {
+    let pieces = events.iter().filter(|event| event["stream"] == stream);
+    let bytes = pieces.flat_map(|event| STANDARD.decode(event["data"].as_str().unwrap()).unwrap());
+    String::from_utf8(bytes.collect()).unwrap()
+}
+
 impl Reply {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_str())
+    }
+
+    /// Its lines of JSON.
+    #[track_caller]
+    pub fn lines(&self) -> Vec<Value> {
+        assert_eq!(self.status, 200, "{}", self.text);
+        self.text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
     /// Its body, which must have come with `status`.
     #[track_caller]
     pub fn json(&self, status: u16) -> Value {

@@ -17,7 +17,7 @@ pub use daemon::Daemon;
 pub use host::{
     Footprint, children_of, is_alive, memory_limit, parents, servers, signal, stored_bytes,
 };
-pub use http::{Api, Reply};
+pub use http::{Api, Reply, output_of};
 pub use release::Release;
 pub use sandbox::Sandbox;
 

@@ -52,9 +52,19 @@ impl Sandbox {
         format!("/v1/sandboxes/{}", self.id())
     }
 
+    pub fn api(&self) -> &Api {
+        &self.api
+    }
+
+    pub fn get(&self, route: &str) -> Reply {
+        self.api.get(format!("{}/{route}", self.path()).trim_end_matches('/'))
+    }
+
     /// Posts to one of its routes, with a timeout that suits this host unless `body` has one.
     pub fn post(&self, verb: &str, mut body: Value) -> Reply {
-        body.as_object_mut().unwrap().entry("timeout_secs").or_insert(scaled(60).into());
+        if ["exec", "eval", "cells"].contains(&verb) {
+            body.as_object_mut().unwrap().entry("timeout_secs").or_insert(scaled(60).into());
+        }
         self.api.post(&format!("{}/{verb}", self.path()), body)
     }
 

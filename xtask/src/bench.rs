@@ -30,7 +30,7 @@ pub struct Args {
     #[arg(long)]
     no_build: bool,
     /// Measure the conversion of images instead, with no lab [default: all parts]
-    #[arg(long, value_name = "PARTS", value_parser = ["convert", "large", "rebuild"], value_delimiter = ',', num_args = 0..=1, default_missing_value = "convert,large,rebuild", conflicts_with_all = ["rungs", "engines", "measures", "peer_url", "large"])]
+    #[arg(long, value_name = "PARTS", value_parser = ["convert", "large", "rebuild"], value_delimiter = ',', num_args = 0..=1, default_missing_value = "convert,large,rebuild", conflicts_with_all = ["rungs", "upload", "engines", "measures", "peer_url", "large"])]
     images: Option<Vec<String>>,
 }
 
@@ -58,7 +58,8 @@ pub fn main(args: Args) -> Result<u8> {
     let _ = fs::remove_file(&report);
 
     let rungs = args.options.rungs.as_deref();
-    let needs_kvm = rungs.is_none_or(|rungs| rungs.contains(&Rung::Microvm));
+    let needs_kvm =
+        !args.options.upload && rungs.is_none_or(|rungs| rungs.contains(&Rung::Microvm));
     if rungs.is_some_and(|rungs| rungs != [Rung::Microvm]) {
         machine::ensure_programs(&[("crun", "crun")])?;
         if Command::new("/usr/bin/python3").args(["-c", "import pandas"]).read().is_err() {

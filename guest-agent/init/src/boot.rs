@@ -28,7 +28,7 @@ pub fn prepare_guest() -> Result<()> {
     // The runner keeps a script there, as whatever user it runs.
     rustix::fs::chmod(AGENT_DIR, rustix::fs::Mode::from_raw_mode(0o1777))?;
     crate::quiet::configure();
-    // Or the CPUs' caches of free pages, which are never reported, grow to an eighth of the memory.
+    // Or the CPUs' caches of free pages grow to an eighth of the memory, which the balloon never sees.
     let _ = fs::write("/proc/sys/vm/percpu_pagelist_high_fraction", "128");
     raise_loopback().context("bringing up the loopback interface")?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(65536), maximum: Some(1 << 20) })?;

@@ -54,6 +54,10 @@ impl Commands {
         running.chain(&self.abandoned).flat_map(OutputPipes::descriptors)
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty()
+    }
+
     pub fn next_deadline(&self) -> Option<Instant> {
         self.running.iter().map(|command| command.deadline).min()
     }

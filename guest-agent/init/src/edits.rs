@@ -14,7 +14,7 @@ use warmfork_protocol::{Change, Edit, Walk, next_batch};
 use crate::user::User;
 
 /// Each sandbox writes its own.
-const NOT_KEPT: [&[u8]; 3] = [b"etc/hostname", b"etc/hosts", b"etc/machine-id"];
+const NOT_KEPT: [&[u8]; 4] = [b"etc/hostname", b"etc/hosts", b"etc/machine-id", b"etc/resolv.conf"];
 
 /// What a sandbox without a VM has written over its image.
 pub struct Written {

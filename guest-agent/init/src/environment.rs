@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::{PermissionsExt, chown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use warmfork_protocol::{SEARCH_PATH, Setting};
@@ -35,8 +35,9 @@ impl Environment {
         variables.extend(self.names());
         variables.extend(self.setting.env.clone());
         variables.extend(own.env.clone());
-        let workdir = own.workdir.as_ref().or(self.setting.workdir.as_ref());
-        let workdir = workdir.map_or("/", String::as_str).to_owned();
+        let mut workdir = PathBuf::from("/");
+        workdir.extend(self.setting.workdir.iter().chain(&own.workdir));
+        let workdir = workdir.to_string_lossy().into_owned();
         Ok(Surroundings { variables, workdir, user: user.filter(|_| self.has_many_users) })
     }
 

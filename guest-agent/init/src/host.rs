@@ -9,6 +9,7 @@ use warmfork_protocol::{
     Call, CallId, Incoming, Link, MAX_CALL_BYTES, Reply, Request, Response, VSOCK_PORT,
 };
 
+const LARGE_READ_BYTES: usize = 256 << 10;
 const ADDRESS_BYTES: libc::socklen_t = size_of::<libc::sockaddr_vm>() as _;
 
 /// Who is waiting for a reply. A fork inherits running calls, but not their callers.
@@ -27,17 +28,7 @@ pub struct Host {
 
 impl Host {
     pub fn listen() -> io::Result<Self> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let listener = net::socket_with(AddressFamily::VSOCK, SocketType::STREAM, flags, None)?;
-        let address = address(libc::VMADDR_CID_ANY, VSOCK_PORT);
-        // SAFETY: the address is a whole `sockaddr_vm` that outlives the call.
-        if unsafe { libc::bind(listener.as_raw_fd(), (&raw const address).cast(), ADDRESS_BYTES) }
-            != 0
-        {
-            return Err(io::Error::last_os_error());
-        }
-        net::listen(&listener, 8)?;
-        Ok(Self { listener: Some(listener), ..Self::over(None) })
+        Ok(Self { listener: Some(listen_on_vsock(VSOCK_PORT)?), ..Self::over(None) })
     }
 
     /// With no listener, so that the end of `connection` is final.
@@ -64,16 +55,8 @@ impl Host {
 
     /// Takes a new connection from the host in place of the current one.
     pub fn accept(&mut self) {
-        let Some(listener) = &self.listener else { return };
-        let (mut peer, mut length) = (address(0, 0), ADDRESS_BYTES);
-        let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-        // SAFETY: `peer` has room for `length` bytes, and a descriptor returned is ours alone.
-        let connection = unsafe {
-            let accepted =
-                libc::accept4(listener.as_raw_fd(), (&raw mut peer).cast(), &mut length, flags);
-            (accepted >= 0).then(|| OwnedFd::from_raw_fd(accepted))
-        };
-        if connection.is_some() && peer.svm_cid == libc::VMADDR_CID_HOST {
+        let connection = self.listener.as_ref().and_then(accept_from_host);
+        if connection.is_some() {
             self.disconnect();
             self.connection = connection;
         }
@@ -86,7 +69,12 @@ impl Host {
         match net::recv(connection, &mut self.buffer[..], RecvFlags::empty()) {
             Err(Errno::AGAIN) => {}
             Ok((0, _)) | Err(_) => self.disconnect(),
-            Ok((length, _)) => self.link.feed(&self.buffer[..length]),
+            Ok((length, _)) => {
+                self.link.feed(&self.buffer[..length]);
+                if length == self.buffer.len() && length < LARGE_READ_BYTES {
+                    self.buffer = vec![0; LARGE_READ_BYTES].into_boxed_slice();
+                }
+            }
         }
         loop {
             match self.link.receive() {
@@ -101,6 +89,10 @@ impl Host {
                 }
             }
         }
+    }
+
+    pub fn session(&self) -> Option<u64> {
+        self.link.session()
     }
 
     pub fn is_waiting(&self, caller: Caller) -> bool {
@@ -127,6 +119,36 @@ impl Host {
         self.connection = None;
         self.link.disconnect();
     }
+}
+
+pub fn listen_on_vsock(port: u32) -> io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let listener = net::socket_with(AddressFamily::VSOCK, SocketType::STREAM, flags, None)?;
+    let address = address(libc::VMADDR_CID_ANY, port);
+    // SAFETY: the address is a whole `sockaddr_vm` that outlives the call.
+    if unsafe { libc::bind(listener.as_raw_fd(), (&raw const address).cast(), ADDRESS_BYTES) } != 0
+    {
+        return Err(io::Error::last_os_error());
+    }
+    net::listen(&listener, 8)?;
+    Ok(listener)
+}
+
+pub fn accept_from_host(listener: &OwnedFd) -> Option<OwnedFd> {
+    let (mut peer, mut length) = (address(0, 0), ADDRESS_BYTES);
+    let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+    // SAFETY: `peer` has room for `length` bytes, and a descriptor returned is ours alone.
+    let connection = unsafe {
+        let accepted =
+            libc::accept4(listener.as_raw_fd(), (&raw mut peer).cast(), &mut length, flags);
+        (accepted >= 0).then(|| OwnedFd::from_raw_fd(accepted))
+    };
+    connection.filter(|_| peer.svm_cid == libc::VMADDR_CID_HOST)
+}
+
+/// The reply for what the kernel, or the state of things, would not have.
+pub fn refusal(error: &io::Error) -> Reply {
+    Reply::Refused(error.raw_os_error().unwrap_or(libc::EINVAL), error.to_string())
 }
 
 fn address(cid: u32, port: u32) -> libc::sockaddr_vm {

@@ -38,7 +38,7 @@ pub struct Identity {
 impl Identity {
     /// Covers the image's identity files with the agent's own, as Docker does.
     pub fn new(has_own_kernel: bool) -> Result<Self> {
-        let cover = if has_own_kernel { cover } else { supplant };
+        let cover = |name| own_file(name, has_own_kernel);
         let image_hosts = fs::read_to_string("/etc/hosts").unwrap_or_default();
         let has_localhost = image_hosts.split_whitespace().any(|word| word == "localhost");
         Ok(Self {
@@ -93,6 +93,11 @@ fn reseed_kernel(random: &File, bytes: [u8; 32]) -> io::Result<()> {
 
 pub fn set_clock(now: Duration) -> Result<()> {
     clock_settime(ClockId::Realtime, Timespec::try_from(now)?).context("setting the clock")
+}
+
+/// A file of `/etc` that is the agent's to write.
+pub fn own_file(name: &str, has_own_kernel: bool) -> Result<File> {
+    if has_own_kernel { cover(name) } else { supplant(name) }
 }
 
 fn cover(name: &str) -> Result<File> {

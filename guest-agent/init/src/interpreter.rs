@@ -19,7 +19,7 @@ use crate::host::{Caller, Host};
 use crate::lane::{self, Message};
 use crate::output::{Capture, OutputPipes};
 use crate::process::{not_started, plain_ending};
-use crate::runner::Runner;
+use crate::runner::{DISPLAY_MODULE, Runner};
 use crate::workload::Workload;
 
 /// How many grace periods a restart may add to a call. The host waits for ten.
@@ -58,6 +58,8 @@ struct Eval {
     deadline: Instant,
     grace: Duration,
     interrupted: bool,
+    /// By the caller, and so it has not timed out.
+    is_asked_to_stop: bool,
     /// The side lane has taken the interruption, so the interpreter's lock is not stuck.
     heard: bool,
     /// How many more callbacks may await their answers. `None` if nobody serves them.
@@ -127,12 +129,40 @@ impl Interpreter {
         (entropy, variables): (Option<[u8; 32]>, &[(String, String)]),
         host: &mut Host,
     ) {
+        let entropy = entropy.as_ref().map_or(&[][..], |bytes| bytes);
+        self.tell(caller, (lane::RENEW, vec![entropy]), variables, host);
+    }
+
+    pub fn set_variables(
+        &mut self,
+        caller: Caller,
+        variables: &[(String, String)],
+        host: &mut Host,
+    ) {
+        self.tell(caller, (lane::SET_VARIABLES, Vec::new()), variables, host);
+    }
+
+    fn tell<'a>(
+        &mut self,
+        caller: Caller,
+        (kind, mut fields): (u8, Vec<&'a [u8]>),
+        variables: &'a [(String, String)],
+        host: &mut Host,
+    ) {
         if self.runner.is_none() {
             return host.reply(caller, Reply::Done);
         }
-        let mut fields = vec![entropy.as_ref().map_or(&[][..], |bytes| bytes)];
         fields.extend(variables.iter().flat_map(|(name, text)| [name.as_bytes(), text.as_bytes()]));
-        self.dispatch(lane::RENEW, &fields, Work::Renew(caller));
+        self.dispatch(kind, &fields, Work::Renew(caller));
+    }
+
+    /// Brings each call's deadline forward to now.
+    pub fn interrupt(&mut self) {
+        for Task { work, .. } in &mut self.tasks {
+            if let Work::Eval(eval @ Eval { interrupted: false, .. }) = work {
+                (eval.deadline, eval.is_asked_to_stop) = (Instant::now(), true);
+            }
+        }
     }
 
     /// Returns the pipes that it leaves.
@@ -272,9 +302,16 @@ impl Interpreter {
     fn fail_calls(&mut self, message: String, host: &mut Host) {
         let (class, traceback) = ("ProtocolError".into(), format!("ProtocolError: {message}\n"));
         let ending = Ending::Raised(Exception { class, message, traceback, line: None });
+        self.end_calls(&ending, host);
+    }
+
+    /// Answers every call, and kills the interpreter.
+    pub fn end_calls(&mut self, ending: &Ending, host: &mut Host) {
+        self.forward_output(host);
         let is_eval = |task: &&Task| matches!(task.work, Work::Eval(_));
         let tickets: Vec<_> = self.tasks.iter().filter(is_eval).map(|task| task.ticket).collect();
         tickets.into_iter().for_each(|ticket| self.complete(ticket, ending.clone(), host));
+        host.flush();
         self.runner.iter().for_each(|runner| runner.process.job.kill());
     }
 
@@ -301,6 +338,7 @@ impl Interpreter {
             deadline: Instant::now() + limits.timeout,
             grace: limits.grace,
             interrupted: false,
+            is_asked_to_stop: false,
             heard: false,
             callback_room: (!program.context.is_empty()).then_some(MAX_CALLBACKS_IN_FLIGHT),
         };
@@ -310,6 +348,7 @@ impl Interpreter {
             program.context.as_bytes(),
             &limits.output_bytes.to_le_bytes(),
             if program.is_last { b"1" } else { b"" },
+            if program.is_rich { DISPLAY_MODULE.as_bytes() } else { b"" },
         ];
         self.dispatch(lane::EVAL, &fields, Work::Eval(eval));
     }
@@ -345,7 +384,8 @@ impl Interpreter {
                 let stream = match message.bytes(0) {
                     b"1" => Stream::Stdout,
                     b"2" => Stream::Stderr,
-                    _ => Stream::Value,
+                    b"3" => Stream::Value,
+                    _ => Stream::Display,
                 };
                 eval.capture.forward(host, stream, message.bytes(1));
             }
@@ -414,7 +454,8 @@ impl Interpreter {
 
 impl Eval {
     fn finish(self, host: &mut Host, ending: Ending, cpu_now: Duration, restarted: bool) {
-        let ending = if self.interrupted { Ending::TimedOut } else { ending };
+        let ending =
+            if self.interrupted && !self.is_asked_to_stop { Ending::TimedOut } else { ending };
         self.capture.finish(host, ending, cpu_now.saturating_sub(self.cpu_at_start), restarted);
     }
 }

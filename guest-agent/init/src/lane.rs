@@ -17,7 +17,8 @@ const MAX_BODY_BYTES: usize = MAX_CALLBACK_BYTES + 64;
 
 /// To the runner. Fields: the modules to import.
 pub const WARM: u8 = 1;
-/// To the runner. Fields: source, file name, context, output limit, whether it is the last.
+/// To the runner. Fields: source, file name, context, output limit, whether it is the last,
+/// and for a rich cell the module that shows its plots.
 pub const EVAL: u8 = 2;
 /// To the runner. Fields: entropy, then the name and the value of each variable to set.
 pub const RENEW: u8 = 3;
@@ -33,6 +34,8 @@ pub const RAISED: u8 = 7;
 pub const CALLBACK: u8 = 8;
 /// To the runner, on the side lane. Fields: number, reply; or none, if no answer will ever come.
 pub const ANSWER: u8 = 9;
+/// To the runner. Fields: the name and the value of each variable to set.
+pub const SET_VARIABLES: u8 = 10;
 
 /// Why a lane is of no more use.
 pub enum Broken {

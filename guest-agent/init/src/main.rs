@@ -3,19 +3,24 @@
 //! It is one thread around one `poll`, so that a fork wakes little and dirties few pages.
 
 mod agent;
+mod background;
 mod boot;
 mod commands;
 mod edits;
 mod environment;
 mod evaluator;
+mod feed;
+mod files;
 mod free_pages;
 mod host;
 mod identity;
 mod interpreter;
 mod lane;
 mod modules;
+mod network;
 mod output;
 mod parent;
+mod pipes;
 mod probe;
 mod process;
 mod quiet;

@@ -123,7 +123,7 @@ pub fn modprobe(program: &str) -> Result<Infallible> {
 
 /// Options that change only what is printed are accepted, as is `-a`: every word is a name.
 fn names_among(arguments: &[String]) -> Result<Vec<&str>> {
-    let (options, names): (Vec<&str>, Vec<&str>) =
+    let (options, names): (Vec<_>, Vec<_>) =
         arguments.iter().map(String::as_str).partition(|word| word.starts_with('-'));
     for option in options {
         let is_harmless = option[1..].chars().all(|letter| "abqsv".contains(letter));

@@ -26,6 +26,11 @@ impl OutputPipes {
         Ok((Self(readers), [stdout_writer, stderr_writer]))
     }
 
+    /// A terminal's master, which does not block.
+    pub fn of_terminal(master: OwnedFd) -> Self {
+        Self(vec![(Stream::Stdout, master)])
+    }
+
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.0.iter().map(|(_, pipe)| pipe.as_fd())
     }
@@ -55,13 +60,13 @@ impl OutputPipes {
 pub struct Capture {
     pub caller: Caller,
     pub is_value_json: bool,
-    room: [usize; 3],
+    room: [usize; 4],
     truncated: Vec<Stream>,
 }
 
 impl Capture {
     pub fn new(caller: Caller, limit: u32) -> Self {
-        Self { caller, is_value_json: false, room: [limit as usize; 3], truncated: Vec::new() }
+        Self { caller, is_value_json: false, room: [limit as usize; 4], truncated: Vec::new() }
     }
 
     pub fn forward(&mut self, host: &mut Host, stream: Stream, bytes: &[u8]) {

@@ -3,15 +3,18 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::{io, mem, ptr};
 
+use rustix::fs::{Mode, OFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Gid, Pid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use warmfork_protocol::Ending;
 
+use crate::boot::AGENT_DIR;
 use crate::environment::Surroundings;
 use crate::output::OutputPipes;
 use crate::workload::{Job, Workload};
@@ -36,14 +39,39 @@ impl Process {
         (stdin, extra): (Option<OwnedFd>, &[BorrowedFd<'_>]),
         workload: &mut Workload,
     ) -> io::Result<Self> {
+        Self::start(argv, surroundings, (stdin, extra), false, workload)
+    }
+
+    /// Starts `argv` in a session that has this terminal, whose master the caller reads.
+    pub fn spawn_on_terminal(
+        argv: &[String],
+        surroundings: &Surroundings,
+        terminal: OwnedFd,
+        workload: &mut Workload,
+    ) -> io::Result<Self> {
+        Self::start(argv, surroundings, (Some(terminal), &[]), true, workload)
+    }
+
+    fn start(
+        argv: &[String],
+        surroundings: &Surroundings,
+        (stdin, extra): (Option<OwnedFd>, &[BorrowedFd<'_>]),
+        is_terminal: bool,
+        workload: &mut Workload,
+    ) -> io::Result<Self> {
         let program = argv.first().ok_or(io::ErrorKind::InvalidInput)?;
         let path = surroundings.find_program(program).ok_or(rustix::io::Errno::NOENT)?;
         let (path, arguments) = (CString::new(path)?, CStrings::new(argv.iter().cloned())?);
         let variables = surroundings.variables.iter().map(|(name, text)| format!("{name}={text}"));
         let variables = CStrings::new(variables)?;
         let stdin = stdin.map_or_else(|| File::open("/dev/null").map(Into::into), Ok)?;
-        Self::fork(program, workload, |[stdout, stderr]| {
-            enter(surroundings, [stdout, stderr])?;
+        Self::fork(program, workload, |pipes| {
+            let [stdout, stderr] = if is_terminal { [stdin.as_fd(); 2] } else { pipes };
+            rustix::process::setsid()?;
+            if is_terminal {
+                rustix::process::ioctl_tiocsctty(&stdin)?;
+            }
+            enter(surroundings, &[stdout, stderr])?;
             let descriptors = [&[stdin.as_fd(), stdout, stderr], extra].concat();
             Err(become_program(&path, &arguments, &variables, &descriptors))
         })
@@ -110,8 +138,12 @@ pub fn plain_ending(status: ExitStatus) -> Ending {
 }
 
 pub fn not_started(program: &str, error: &impl std::fmt::Display) -> Ending {
+    Ending::NotStarted(cannot_run(program, error))
+}
+
+pub fn cannot_run(program: &str, error: &impl std::fmt::Display) -> String {
     let name: String = program.chars().take(256).collect();
-    Ending::NotStarted(format!("cannot run {name:?}: {error}"))
+    format!("cannot run {name:?}: {error}")
 }
 
 /// A descriptor that is readable when a child has exited.
@@ -145,11 +177,12 @@ pub fn set_real_time(real_time: bool) -> io::Result<()> {
     }
 }
 
-fn enter(surroundings: &Surroundings, output: [BorrowedFd<'_>; 2]) -> io::Result<()> {
+/// Becomes the user, in the working directory.
+pub fn enter(surroundings: &Surroundings, output: &[BorrowedFd<'_>]) -> io::Result<()> {
     if let Some(user) = &surroundings.user {
         let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
         // Or it could not open `/dev/stdout`.
-        output.into_iter().try_for_each(|pipe| rustix::fs::fchown(pipe, Some(uid), Some(gid)))?;
+        output.iter().try_for_each(|pipe| rustix::fs::fchown(pipe, Some(uid), Some(gid)))?;
         set_thread_groups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
         set_thread_res_gid(gid, gid, gid)?;
         set_thread_res_uid(uid, uid, uid)?;
@@ -159,27 +192,55 @@ fn enter(surroundings: &Surroundings, output: [BorrowedFd<'_>; 2]) -> io::Result
         .map_err(|error| io::Error::other(format!("cannot enter {workdir}: {error}")))
 }
 
+/// In a copy of the agent that runs no program: keeps these as descriptors 0 and up, and no others.
+pub fn keep_only<const N: usize>(kept: [BorrowedFd<'_>; N]) -> io::Result<[OwnedFd; N]> {
+    renumber(&kept)?;
+    let first = N as libc::c_int;
+    // SAFETY: the descriptors' owners belong to a copy of the agent that never runs again.
+    unsafe {
+        // Kernels before 5.9 have no such call.
+        if libc::syscall(libc::SYS_close_range, first, libc::c_uint::MAX, 0) != 0 {
+            (first..libc::getdtablesize()).for_each(|number| _ = libc::close(number));
+        }
+        Ok(std::array::from_fn(|number| OwnedFd::from_raw_fd(number as _)))
+    }
+}
+
+fn renumber(descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let spare = |source| rustix::io::fcntl_dupfd_cloexec(source, SPARE_DESCRIPTOR);
+    let spares = descriptors.iter().map(spare).collect::<Result<Vec<_>, _>>()?;
+    for (target, spare) in (0..).zip(&spares) {
+        // SAFETY: what `dup2` replaces belongs to a copy of the agent that never runs again.
+        if unsafe { libc::dup2(spare.as_raw_fd(), target) } == -1 {
+            return Err(io::Error::last_os_error());
+        }
+    }
+    Ok(())
+}
+
+/// A file that holds `bytes`, to be a program's input.
+pub fn input_file(bytes: &[u8]) -> io::Result<OwnedFd> {
+    let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(AGENT_DIR, flags, Mode::from_raw_mode(0o644))?);
+    file.write_all_at(bytes, 0).map(|()| file.into())
+}
+
 fn become_program(
     path: &CString,
     arguments: &CStrings,
     environment: &CStrings,
     descriptors: &[BorrowedFd<'_>],
 ) -> io::Error {
-    // SAFETY: all pointers are to live, NUL-terminated data, and the descriptors that `dup2`
-    // replaces belong to a copy of the agent that never runs again.
+    if let Err(error) = renumber(descriptors) {
+        return error;
+    }
+    // SAFETY: all pointers are to live, NUL-terminated data.
     unsafe {
         let mut no_signals: libc::sigset_t = mem::zeroed();
         libc::sigemptyset(&mut no_signals);
         libc::sigprocmask(libc::SIG_SETMASK, &no_signals, ptr::null_mut());
         libc::signal(libc::SIGPIPE, libc::SIG_DFL);
-        libc::setsid();
-        let spares: Vec<_> = descriptors
-            .iter()
-            .map(|source| libc::fcntl(source.as_raw_fd(), libc::F_DUPFD_CLOEXEC, SPARE_DESCRIPTOR))
-            .collect();
-        if (0..).zip(spares).all(|(target, spare)| libc::dup2(spare, target) != -1) {
-            libc::execve(path.as_ptr(), arguments.pointers.as_ptr(), environment.pointers.as_ptr());
-        }
+        libc::execve(path.as_ptr(), arguments.pointers.as_ptr(), environment.pointers.as_ptr());
     }
     io::Error::last_os_error()
 }

@@ -13,6 +13,8 @@ const MODULES: [(&str, &str); 2] = [
     ("runner.py", include_str!("python/runner.py")),
     ("warmfork_bridge.py", include_str!("python/warmfork_bridge.py")),
 ];
+/// Sent with each cell, so that only a sandbox that runs cells pays for it.
+pub const DISPLAY_MODULE: &str = include_str!("python/warmfork_display.py");
 /// A real-time signal, which user code is unlikely to handle. `runner.py` has the same number.
 const INTERRUPT_SIGNAL: libc::c_int = 44;
 

@@ -5,24 +5,31 @@
 //! agent sends each call's [`Reply::Output`] and [`Reply::Callback`] as they come, and then exactly
 //! one other [`Reply`]. Outside a VM the connection is a Unix socket that a [`parent`] is handed.
 
+mod background;
 mod channel;
 mod edit;
 mod link;
 mod message;
 pub mod parent;
+mod pipe;
 mod walk;
 
+pub use background::*;
 pub use channel::{Channel, MAX_DESCRIPTORS};
 pub use edit::{Change, EDIT_BATCH_BYTES, Edit, next_batch};
 pub use link::{Incoming, Link, LinkError};
 pub use message::*;
+pub use pipe::*;
 pub use walk::Walk;
 
 /// Agents live on inside snapshots, so a version's encoding never changes: variants may be added
 /// at the end of an enum, and anything else takes a new version.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// Where the agent listens.
 pub const VSOCK_PORT: u32 = 52;
+/// Where the frames of the guest's network go, once it has one: each is its length (u32,
+/// little-endian), a `virtio_net_hdr` and an Ethernet frame.
+pub const NETWORK_VSOCK_PORT: u32 = 53;
 /// The largest encoded call.
 pub const MAX_CALL_BYTES: usize = 20 << 20;
 /// The largest encoded reply. Output travels in chunks, so a guest cannot make a host buffer much.

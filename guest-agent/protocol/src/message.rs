@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Edit;
+use crate::{Edit, Piece, PipeId, PipeOrder, ProcessId, ProcessOrder, ProcessState, Start};
 
 /// Chosen by the host, and unique within a session.
 pub type CallId = u64;
@@ -22,11 +22,22 @@ pub enum Request {
     Ping,
     /// Starts the Python interpreter, if the image has one, and imports these modules into it.
     /// Answered by [`Reply::Status`].
-    Warm { preload: Vec<String> },
+    Warm {
+        preload: Vec<String>,
+    },
     /// Runs a command, with `setting` laid over the sandbox's. Answered by [`Reply::Finished`].
-    Exec { argv: Vec<String>, limits: Limits, setting: Setting },
+    Exec {
+        argv: Vec<String>,
+        limits: Limits,
+        setting: Setting,
+        #[serde(with = "serde_bytes")]
+        stdin: Vec<u8>,
+    },
     /// Answered by [`Reply::Finished`].
-    Eval { program: Program, limits: Limits },
+    Eval {
+        program: Program,
+        limits: Limits,
+    },
     /// Stops all user code ahead of a snapshot, so that none runs in a child before its renewal.
     Freeze,
     /// Lets user code run on in the sandbox that the snapshot was taken from.
@@ -45,24 +56,62 @@ pub enum Request {
     },
     /// Replaces the sandbox's setting. If that changes it, or if `is_afresh`, an interpreter that
     /// runs is ended.
-    Configure { setting: Setting, is_afresh: bool },
+    Configure {
+        setting: Setting,
+        is_afresh: bool,
+    },
     /// Starts the process that takes evals in place of Python: the one that the image names in
     /// forkd's way, or else, if `wants_node`, Node with these modules. Answered by [`Reply::Status`].
-    StartEvaluator { wants_node: bool, preload: Vec<String> },
+    StartEvaluator {
+        wants_node: bool,
+        preload: Vec<String>,
+    },
     /// Starts the one command that runs in the background, with its output kept.
-    StartService { argv: Vec<String> },
+    StartService {
+        argv: Vec<String>,
+    },
     /// Asks that command to end, or kills all that it started.
-    StopService { is_forced: bool },
+    StopService {
+        is_forced: bool,
+    },
     /// Answered by [`Reply::Service`].
     WatchService,
     /// Connects to a port of the guest's own, and gets `http_target` if there is one. Answered by
     /// [`Reply::Finished`], as if it were a command.
-    Probe { port: u16, http_target: Option<String>, limits: Limits },
+    Probe {
+        port: u16,
+        http_target: Option<String>,
+        limits: Limits,
+    },
     /// Changes files. What it makes belongs to `owner`, or else to root.
-    Edit { edits: Vec<Edit>, owner: Option<String> },
+    Edit {
+        edits: Vec<Edit>,
+        owner: Option<String>,
+    },
     /// Outside a VM, ends all user code, and tells of some more files that differ from the image.
     /// Answered by [`Reply::Edits`], which is empty at the end.
     NextEdits,
+    Pipe(PipeId, PipeOrder),
+    /// Answered by [`Reply::Progress`].
+    Start(Start),
+    Process(ProcessId, ProcessOrder),
+    /// Answered by [`Reply::Processes`].
+    ListProcesses,
+    /// Raises `KeyboardInterrupt` in the evals that run.
+    Interrupt,
+    /// Adds to the sandbox's variables, also in its interpreter.
+    SetVariables(BTreeMap<String, String>),
+    /// Readies the guest for a network that is new to it: connections over any earlier one end.
+    Connect,
+    /// Takes away what [`Request::Connect`] made.
+    Disconnect,
+    /// Has programs trust this certificate, in PEM, beside the image's.
+    Trust(String),
+    /// Bounds what user code may yet write to the disk, and its processes.
+    Restrict {
+        disk_bytes: Option<u64>,
+        processes: Option<u64>,
+    },
 }
 
 /// How programs are started. The default is as root, in `/`.
@@ -93,6 +142,8 @@ pub struct Program {
     pub context: String,
     /// Ends as a Python process does: waits for its threads, and runs its exit handlers.
     pub is_last: bool,
+    /// Has its plots and tables sent as [`Stream::Display`].
+    pub is_rich: bool,
     /// This long from now the agent ends its sandbox, with no help from the host.
     pub sandbox_expires_in: Option<Duration>,
 }
@@ -135,6 +186,12 @@ pub enum Reply {
     },
     Service(ServiceState),
     Edits(Vec<Edit>),
+    Bytes(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// The guest's kernel, or the state of things, would not have it. It has an `errno`.
+    Refused(i32, String),
+    Progress(ProcessState, Vec<Piece>),
+    /// With whether anything that a command started still runs.
+    Processes(Vec<ProcessState>, bool),
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -163,6 +220,8 @@ pub enum Stream {
     Stderr,
     /// The `repr` of a cell's last expression.
     Value,
+    /// Lines of JSON, each a `kind` and its fields.
+    Display,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -90,7 +90,7 @@ impl Core {
         let config = &self.config;
         if let Work::Step(step, digest) | Work::AfterReady(step, digest) = work {
             return step
-                .carry_out(guest, (&plan.launch, digest), config, log)
+                .carry_out(guest, (&plan.launch, digest), self, log)
                 .await
                 .map(|()| running);
         }
@@ -161,6 +161,7 @@ impl Core {
             source: None,
             is_measured: false,
             note: None,
+            heritage: None,
             stages,
             is_last: true,
         };
@@ -215,7 +216,7 @@ async fn rehearse(guest: &Guest, identity: &Identity, is_python: bool) -> Result
         let argv = argv.into_iter().map(Into::into).collect();
         guest
             .run(
-                Request::Exec { argv, limits, setting: Setting::default() },
+                Request::Exec { argv, limits, setting: Setting::default(), stdin: Vec::new() },
                 limits.timeout,
                 None,
                 None,

@@ -42,6 +42,7 @@ impl Controller {
     pub async fn build(&self, build: Build) -> Result<SnapshotInfo, Error> {
         let core = &self.0;
         build.check()?;
+        core.check_disk()?;
         core.holder_of_tag(&build, None).await?;
         let log = Log::new(build.progress.clone());
         let plan = core.plan(Arc::new(build)).await?;

@@ -59,12 +59,12 @@ impl Core {
         let run = async {
             let (launch, has_edits) = match work {
                 Work::Step(step, digest) => {
-                    step.carry_out(guest, (&plan.launch, digest), config, log).await?;
+                    step.carry_out(guest, (&plan.launch, digest), self, log).await?;
                     (earlier, true)
                 }
                 Work::AfterReady(step, digest) => {
                     let has_finished = plan.get_ready(guest, is_started, config, log).await?;
-                    step.carry_out(guest, (&plan.launch, digest), config, log).await?;
+                    step.carry_out(guest, (&plan.launch, digest), self, log).await?;
                     guest.stop_service(config, log).await?;
                     (Launch { has_finished, ..plan.launch.clone() }, true)
                 }

@@ -9,11 +9,12 @@ use std::time::Duration;
 use warmfork_protocol::{Change, Edit, Request, Setting, Walk, next_batch};
 
 use super::ignore::Ignored;
+use crate::controller::Core;
 use crate::execution::Listener;
 use crate::guest::{CallError, Guest};
 use crate::launch::{Launch, show_command};
 use crate::log::Log;
-use crate::{Config, Error, Exec, Limits, blocking};
+use crate::{Config, Error, Exec, Limits, Network, blocking};
 
 const MAX_LOG_BYTES: usize = 16 << 20;
 
@@ -23,6 +24,7 @@ pub struct Step {
     action: Action,
     pub(super) user: Option<String>,
     timeout: Duration,
+    network: Option<Network>,
     /// Where a recipe has it.
     pub(super) place: Option<String>,
     /// The recipe's folder.
@@ -57,11 +59,29 @@ impl Step {
         Self { timeout, ..self }
     }
 
+    /// Gives the command a network, which the snapshot does not keep.
+    pub fn network(self, network: Network) -> Self {
+        Self { network: Some(network), ..self }
+    }
+
     fn of(action: Action) -> Self {
-        Self { action, user: None, timeout: Duration::from_secs(3600), place: None, context: None }
+        Self {
+            action,
+            user: None,
+            timeout: Duration::from_secs(3600),
+            network: None,
+            place: None,
+            context: None,
+        }
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {
+        if let Some(network) = &self.network {
+            network.policy()?;
+            if !network.credentials.is_empty() {
+                return Err(Error::invalid("a step's network takes no credentials"));
+            }
+        }
         match &self.action {
             Action::Run(argv) => Exec::new(argv).check(),
             Action::Copy { to, .. } if to.is_empty() || to.contains('\0') => {
@@ -78,7 +98,10 @@ impl Step {
     /// Stands for all that it will do. It reads every file to be copied, and so blocks.
     pub(super) fn digest(&self, launch: &Launch) -> Result<String, Error> {
         let what = match &self.action {
-            Action::Run(argv) => serde_json::json!([argv, self.setting(launch)]),
+            Action::Run(argv) => match &self.network {
+                Some(network) => serde_json::json!([argv, self.setting(launch), network.egress]),
+                None => serde_json::json!([argv, self.setting(launch)]),
+            },
             Action::Copy { from, to } => {
                 let unreadable = |error| Error::invalid(format!("cannot {self}: {error}"));
                 let mut reader = self.reader(from, to, launch).map_err(unreadable)?;
@@ -106,10 +129,28 @@ impl Step {
         &self,
         guest: &Guest,
         (launch, digest): (&Launch, &str),
+        core: &Core,
+        log: &Log,
+    ) -> Result<(), CallError> {
+        let config = &core.config;
+        make_workdir(guest, launch, config).await?;
+        let Some(network) = &self.network else {
+            return self.act(guest, (launch, digest), config, log).await;
+        };
+        let network = core.take_network(network).await.map_err(CallError::Host)?;
+        guest.command(Request::Connect, config.limit(30)).await?;
+        guest.plug_into(&network).await?;
+        self.act(guest, (launch, digest), config, log).await?;
+        guest.command(Request::Disconnect, config.limit(30)).await
+    }
+
+    async fn act(
+        &self,
+        guest: &Guest,
+        (launch, digest): (&Launch, &str),
         config: &Config,
         log: &Log,
     ) -> Result<(), CallError> {
-        make_workdir(guest, launch, config).await?;
         match &self.action {
             Action::Run(argv) => {
                 let timeout = self.timeout.saturating_mul(config.time_scale.max(1));
@@ -117,7 +158,7 @@ impl Step {
                 let limits = limits.for_agent(guest.patience).map_err(CallError::Host)?;
                 let (argv, setting, shown) = (argv.clone(), self.setting(launch), log.clone());
                 let listener = Listener(Arc::new(move |_, bytes| shown.output(bytes)));
-                let request = Request::Exec { argv, limits, setting };
+                let request = Request::Exec { argv, limits, setting, stdin: Vec::new() };
                 match guest.run(request, limits.timeout, Some(listener), None).await?.outcome {
                     outcome if outcome.is_success() => Ok(()),
                     outcome => {

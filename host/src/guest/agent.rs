@@ -6,24 +6,26 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::io::Interest;
 use tokio::net::UnixStream;
-use tokio::sync::{Mutex, MutexGuard, Notify, mpsc, oneshot};
+use tokio::sync::{Mutex, MutexGuard, Notify, mpsc, oneshot, watch};
+use warmfork_net::Network;
 use warmfork_protocol::{
-    Call, CallId, Incoming, Link, LinkError, MAX_CALLBACKS_IN_FLIGHT, MAX_REPLY_BYTES, Reply,
-    Request, Response,
+    Call, CallId, Incoming, Link, LinkError, MAX_CALLBACKS_IN_FLIGHT, MAX_REPLY_BYTES,
+    NETWORK_VSOCK_PORT, PipeOrder, Reply, Request, Response,
 };
+use warmfork_vmm::Vm;
 use warmfork_vmm::jail::Stop;
 
 use super::{Enclosure, random_bytes};
 
 const FIRST_RETRY: Duration = Duration::from_millis(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
-/// Twice what one call's callbacks can be owed. A guest that asks for more is not reading.
-const MAX_BACKLOG_BYTES: usize = 256 << 20;
+/// More than one call's callbacks and all pipes can be owed. A guest that is owed it is not reading.
+const MAX_BACKLOG_BYTES: usize = 512 << 20;
 const SMALL_READ_BYTES: usize = 1 << 10;
 const LARGE_READ_BYTES: usize = 64 << 10;
 
@@ -38,6 +40,8 @@ pub(crate) enum CallError {
     /// Storing a capture failed.
     Host(crate::Error),
 }
+
+pub(crate) type Replies = mpsc::UnboundedReceiver<Response>;
 
 enum Outgoing {
     Call(Request, Pending),
@@ -54,12 +58,14 @@ struct Shared {
     /// Held to connect, and to capture, which would cut a new connection off.
     connecting: Mutex<()>,
     reset: Notify,
+    /// Like `reset`, for the stream of frames.
+    frames_reset: watch::Sender<()>,
 }
 
 struct Pending {
     replies: mpsc::UnboundedSender<Response>,
     /// How much more of each stream is let through.
-    room: [usize; 3],
+    room: [usize; 4],
     /// How many more callbacks may await their answers.
     callback_room: usize,
 }
@@ -73,6 +79,7 @@ pub(crate) struct Suspension<'a> {
 impl Drop for Suspension<'_> {
     fn drop(&mut self) {
         self.shared.reset.notify_one();
+        self.shared.frames_reset.send_replace(());
     }
 }
 
@@ -99,7 +106,7 @@ impl Agent {
     }
 
     /// The call's replies. They end without an answer only if the guest has stopped.
-    pub fn send(&self, request: Request) -> mpsc::UnboundedReceiver<Response> {
+    pub fn send(&self, request: Request) -> Replies {
         let room = match &request {
             Request::Exec { limits, .. }
             | Request::Eval { limits, .. }
@@ -108,7 +115,7 @@ impl Agent {
         };
         let (replies, receiver) = mpsc::unbounded_channel();
         let pending =
-            Pending { replies, room: [room as usize; 3], callback_room: MAX_CALLBACKS_IN_FLIGHT };
+            Pending { replies, room: [room as usize; 4], callback_room: MAX_CALLBACKS_IN_FLIGHT };
         let _ = self.calls.send(Outgoing::Call(request, pending));
         receiver
     }
@@ -118,6 +125,34 @@ impl Agent {
         let _ = self
             .calls
             .send(Outgoing::Answer(Call { id, request: Request::Answer { number, reply } }));
+    }
+
+    /// Opens the guest's stream of frames, and another after each snapshot.
+    pub fn carry_frames(&self, vm: Arc<dyn Vm>, network: Weak<Network>, connect_limit: Duration) {
+        let (shared, mut resets) = (self.shared.clone(), self.shared.frames_reset.subscribe());
+        tokio::spawn(async move {
+            let carry = async {
+                while network.strong_count() > 0 {
+                    let guard = shared.connecting.lock().await;
+                    resets.mark_unchanged();
+                    let connect =
+                        tokio::time::timeout(connect_limit, vm.connect(NETWORK_VSOCK_PORT));
+                    let stream = connect.await.ok().and_then(Result::ok);
+                    drop(guard);
+                    match stream
+                        .zip(network.upgrade())
+                        .map(|(stream, network)| network.carry(stream))
+                    {
+                        Some(()) => _ = resets.changed().await,
+                        None => tokio::time::sleep(LONGEST_RETRY).await,
+                    }
+                }
+            };
+            tokio::select! {
+                _ = vm.jail().stopped() => {}
+                () = carry => {}
+            }
+        });
     }
 
     pub async fn suspend(&self) -> Suspension<'_> {
@@ -190,10 +225,12 @@ impl Session {
                 () = reset.notified() => return Ended::Reset,
                 // Ahead of the socket, so that a greeting and a first call share a packet.
                 call = self.queue.recv() => match call {
-                    Some(Outgoing::Call(request, pending)) => self.begin(request, pending),
-                    Some(Outgoing::Answer(_)) if self.link.backlog() > MAX_BACKLOG_BYTES => {
-                        return Ended::Protocol("over 256 MiB of answers are unread".into());
+                    Some(Outgoing::Answer(_) | Outgoing::Call(Request::Pipe(..) | Request::Process(..), _))
+                        if self.link.backlog() > MAX_BACKLOG_BYTES =>
+                    {
+                        return Ended::Protocol("over 512 MiB of answers and input are unread".into());
                     }
+                    Some(Outgoing::Call(request, pending)) => self.begin(request, pending),
                     Some(Outgoing::Answer(answer)) => {
                         if let Some(pending) = self.pending.get_mut(&answer.id) {
                             pending.callback_room += 1;
@@ -215,8 +252,9 @@ impl Session {
     }
 
     fn begin(&mut self, request: Request, pending: Pending) {
-        // Even if nobody waits for it any more, or the guest would stay frozen.
-        if !pending.replies.is_closed() || request == Request::Thaw {
+        // Even if nobody waits for it any more, or the guest would stay frozen, or keep a pipe.
+        let is_owed = matches!(request, Request::Thaw | Request::Pipe(_, PipeOrder::Close));
+        if !pending.replies.is_closed() || is_owed {
             self.pending.retain(|_, earlier| !earlier.replies.is_closed());
             self.last_id += 1;
             self.link.send(&Call { id: self.last_id, request });

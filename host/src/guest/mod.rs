@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-pub(crate) use agent::CallError;
+pub(crate) use agent::{CallError, Replies};
 pub(crate) use enclosure::Enclosure;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -18,13 +18,14 @@ use serde::{Deserialize, Serialize};
 pub(crate) use service::failure_of;
 use tokio::sync::Mutex;
 use warmfork_layers::Runs;
+use warmfork_net::Network;
 use warmfork_protocol::{Renewal, Reply, Request, Response, Status, Stream as AgentStream};
 use warmfork_vmm::jail::Cause;
 
 use self::agent::Agent;
 use crate::callback::Bridge;
 use crate::execution::Listener;
-use crate::{Config, Execution, Outcome, Stream};
+use crate::{Config, Display, Execution, Outcome, Stream};
 
 pub(crate) const AGENT: &[u8] = include_bytes!(env!("WARMFORK_AGENT_PATH"));
 /// A guest's clock lags by the time that the message which set it was under way, so it is set
@@ -48,6 +49,12 @@ impl Identity {
     /// With a new machine id.
     pub fn named(id: String) -> Self {
         Self { id, machine_id: hex::encode(random_bytes::<16>()), ..Self::default() }
+    }
+
+    /// What a child of `snapshot` could grow to.
+    pub fn most_memory(&self, snapshot: &warmfork_snapshots::Snapshot) -> u64 {
+        let size = u64::from(snapshot.summary.machine.memory_mib) << 20;
+        self.memory_limit_bytes.into_iter().fold(size, u64::min)
     }
 }
 
@@ -144,7 +151,7 @@ impl Guest {
         bridge: Option<Arc<Bridge>>,
     ) -> Result<Execution, CallError> {
         let cpu_before = self.enclosure.cpu_time();
-        let mut output: [Vec<u8>; 3] = Default::default();
+        let mut output: [Vec<u8>; 4] = Default::default();
         let keep = |stream: AgentStream, bytes: Vec<u8>| {
             match (&listener, stream) {
                 (Some(listener), AgentStream::Stdout) => listener.0(Stream::Stdout, &bytes),
@@ -180,9 +187,11 @@ impl Guest {
             }
             None => (Vec::new(), self.enclosure.cpu_time().saturating_sub(cpu_before), false),
         };
+        let [output @ .., displays] = output;
         let execution =
             Execution::new(self.enclosure.rung(), outcome, output, &truncated, cpu_time);
-        let execution = Execution { interpreter_restarted, is_value_json, ..execution };
+        let displays = Display::read_lines(&displays);
+        let execution = Execution { interpreter_restarted, is_value_json, displays, ..execution };
         Ok(bridge.iter().fold(execution, |execution, bridge| bridge.complete(execution)))
     }
 
@@ -224,6 +233,29 @@ impl Guest {
 
     pub async fn ask(&self, request: Request, limit: Duration) -> Result<Reply, CallError> {
         self.within(limit, self.call(request, |_, _| {}, None)).await
+    }
+
+    /// The one reply of a call that has been sent.
+    pub async fn reply(&self, mut replies: Replies) -> Result<Reply, CallError> {
+        match replies.recv().await.map(|response| response.reply) {
+            Some(Reply::Failed(reason)) => Err(CallError::Failed(reason)),
+            Some(reply) => Ok(reply),
+            None => Err(CallError::Stopped(self.enclosure.stopped().await)),
+        }
+    }
+
+    /// Has its frames carried to `network`, for as long as both last.
+    pub async fn plug_into(&self, network: &Arc<Network>) -> Result<(), CallError> {
+        match &self.enclosure {
+            Enclosure::Vm(vm) => {
+                self.agent.carry_frames(vm.clone(), Arc::downgrade(network), self.patience);
+                Ok(())
+            }
+            Enclosure::Namespaces(child) => {
+                let joined = network.join(child.pidfd()).await;
+                joined.map_err(|error| CallError::Host(crate::network::unavailable(error)))
+            }
+        }
     }
 
     /// The agent has let a time limit pass, so only ending the VM can stop the code. Under a
@@ -278,7 +310,7 @@ impl Guest {
     }
 
     /// Like [`Self::within`], but the time that captures take does not count.
-    async fn within_running_time<T>(
+    pub async fn within_running_time<T>(
         &self,
         limit: Duration,
         work: impl Future<Output = Result<T, CallError>>,

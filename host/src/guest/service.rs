@@ -142,9 +142,12 @@ impl Guest {
             })
         };
         let request = match ready.check.clone() {
-            ReadyCheck::Command(argv) => {
-                Request::Exec { argv, limits: limits(timeout)?, setting: Setting::default() }
-            }
+            ReadyCheck::Command(argv) => Request::Exec {
+                argv,
+                limits: limits(timeout)?,
+                setting: Setting::default(),
+                stdin: Vec::new(),
+            },
             ReadyCheck::Port(port) => probe(port, None)?,
             ReadyCheck::Http { port, target } => probe(port, Some(target))?,
         };

@@ -22,6 +22,7 @@ pub(crate) struct Capture {
     pub source: Option<(String, BranchMode)>,
     pub is_measured: bool,
     pub note: Option<serde_json::Value>,
+    pub heritage: Option<serde_json::Value>,
     /// See [`Origin::stages`].
     pub stages: Vec<String>,
     /// Unless the capture fails, no user code runs after its instant.
@@ -53,7 +54,7 @@ impl Guest {
     async fn store(
         &self,
         snapshots: &Snapshots,
-        Capture { naming, base, machine, source, is_measured, note, stages, is_last }: Capture,
+        Capture { naming, base, machine, source, is_measured, note, heritage, stages, is_last }: Capture,
         on_instant: impl FnOnce(&Origin),
     ) -> Result<Snapshot, CallError> {
         let (started, memory_bytes) = (Instant::now(), u64::from(machine.memory_mib) << 20);
@@ -83,6 +84,7 @@ impl Guest {
             branched_from,
             diff_micros: None,
             note,
+            heritage,
             stages,
         };
         on_instant(&origin);

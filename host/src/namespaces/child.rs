@@ -38,6 +38,10 @@ impl Child {
         self.parent.rung
     }
 
+    pub fn pidfd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+
     pub fn pid(&self) -> Option<u32> {
         let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", self.pidfd.as_raw_fd()));
         info.ok()?.lines().find_map(|line| line.strip_prefix("Pid:")?.trim().parse().ok())

@@ -4,6 +4,7 @@
 //! 2. The registry closes it.
 //! 3. A sweep finds it by its label, also after a restart.
 
+mod deadlines;
 mod labels;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+pub(crate) use deadlines::{watch_sandboxes, watch_snapshots};
 pub(crate) use labels::Label;
 use rustix::time::{ClockId, clock_gettime};
 

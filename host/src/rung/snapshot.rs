@@ -127,6 +127,7 @@ impl ForkableSandbox for SnapshotRung {
         let ((source, tool_lines), timeout) = (env.source(code), env.timeout_on(self.rung));
         let bridge = Bridge::new(env.callbacks.clone(), core.config.callback_limit());
         let program = Program {
+            is_rich: false,
             source,
             file_name: (!env.wants_value).then(|| FILE_NAME.into()),
             context: bridge.context(&env.encoded_vars()?),

@@ -12,7 +12,7 @@ use crate::controller::Core;
 use crate::guest::random_bytes;
 use crate::microvm::Capture;
 use crate::snapshots::Reservation;
-use crate::{Error, SnapshotInfo, SnapshotStatus, joined, lock};
+use crate::{Error, ErrorCode, SnapshotInfo, SnapshotStatus, Update, joined, lock};
 
 /// How many of its own branches a sandbox remembers, as parents of its next.
 const MAX_ANCESTRY: usize = 64;
@@ -25,6 +25,8 @@ pub struct Branch {
     measure_diff: bool,
     parent_tag: Option<String>,
     durable: bool,
+    marks: Update,
+    allows_secrets: bool,
 }
 
 /// forkd's kinds of branch. Each stores only what changed, outlives its source, and pauses it as
@@ -69,6 +71,22 @@ impl Branch {
     /// forked.
     pub fn durable(self, durable: bool) -> Self {
         Self { durable, ..self }
+    }
+
+    /// Gives the snapshot a label: see [`Update::labels`].
+    pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.marks.labels.get_or_insert_default().insert(key.into(), value.into());
+        self
+    }
+
+    /// Has the snapshot deleted after this long.
+    pub fn ttl(self, ttl: Duration) -> Self {
+        Self { marks: self.marks.ttl(Some(ttl)), ..self }
+    }
+
+    /// Lets it hold the sandbox's [secrets](crate::Fork::secret), which all its children then have.
+    pub fn allow_secrets(self, allows_secrets: bool) -> Self {
+        Self { allows_secrets, ..self }
     }
 }
 
@@ -127,6 +145,8 @@ impl Sandbox {
             format!("branch-{}-{now}-{}", self.id(), hex::encode(random_bytes::<2>()))
         });
         let (sandbox, core) = (self.clone(), self.core()?);
+        branch.marks.check()?;
+        core.check_disk()?;
         let reservation = core.snapshots.reserve(&tag).await?;
         Ok(tokio::spawn(async move {
             let mut has_answered = false;
@@ -154,15 +174,18 @@ impl Sandbox {
         reservation: &Reservation,
         on_instant: impl FnOnce(&Origin),
     ) -> Result<SnapshotInfo, Error> {
+        // It wakes a sandbox that has paused for being idle.
+        let _presence = self.visit(None).await?.leave_guest();
         let turn = self.0.turn.lock().await;
         let parents = self.parents_of(core, &branch).await?;
         let live = self.live()?;
+        self.check_secrets(&tag, &branch)?;
         let is_linked = branch.parent_tag.is_some();
         let capture = Capture {
             is_measured: branch.measure_diff || branch.mode != BranchMode::Full,
             ..live.capture(
                 Naming { tag, parents, is_linked, ..Naming::default() },
-                self.id(),
+                self,
                 branch.mode,
             )
         };
@@ -182,16 +205,38 @@ impl Sandbox {
             history.branches.truncate(MAX_ANCESTRY);
         }
         drop(turn);
-        if !branch.durable {
-            return core.snapshots.describe(&snapshot).await;
-        }
-        match core.snapshots.with_tag(&snapshot.tag, Store::make_durable).await {
-            Ok(durable) => core.snapshots.describe(&durable).await,
+        let finish = async {
+            if branch.marks.labels.is_some() || branch.marks.ttl.is_some() {
+                core.snapshots.update(&snapshot.tag, branch.marks).await?;
+            }
+            match branch.durable {
+                true => core.snapshots.with_tag(&snapshot.tag, Store::make_durable).await.map(Some),
+                false => Ok(None),
+            }
+        };
+        match finish.await {
+            Ok(durable) => core.snapshots.describe(durable.as_ref().unwrap_or(&snapshot)).await,
             Err(error) => {
                 let _ = core.snapshots.delete_force(&snapshot.tag).await;
                 Err(error)
             }
         }
+    }
+
+    fn check_secrets(&self, tag: &str, branch: &Branch) -> Result<(), Error> {
+        let id = self.id();
+        match (lock(&self.0.state).terms.heritage.has_secrets, branch.allows_secrets) {
+            (true, false) => {
+                let message = format!(
+                    "sandbox {id} has secrets, which every child of the branch would get: \
+                     give `allow_secrets` if that is meant"
+                );
+                return Err(Error::new(ErrorCode::SecretsInSandbox, message));
+            }
+            (true, true) => tracing::warn!("allow_secrets: {tag} gets the secrets of sandbox {id}"),
+            (false, _) => {}
+        }
+        Ok(())
     }
 
     /// The ids of the snapshots that a branch may be listed under, nearest first.

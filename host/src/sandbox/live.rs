@@ -8,6 +8,7 @@ use warmfork_snapshots::{Base, Naming, Snapshot};
 use warmfork_vmm::jail::{Cause, JailSpec};
 use warmfork_vmm::{Memory, Restore};
 
+use super::{Heritage, Sandbox};
 use crate::controller::Core;
 use crate::guest::{CallError, Enclosure, Guest, Identity, Waking};
 use crate::microvm::Capture;
@@ -103,15 +104,16 @@ impl Live {
         }
     }
 
-    pub(super) fn capture(&self, naming: Naming, id: &str, mode: BranchMode) -> Capture {
-        let base = lock(&self.base).clone();
+    pub(super) fn capture(&self, naming: Naming, sandbox: &Sandbox, mode: BranchMode) -> Capture {
+        let (base, heritage) = (lock(&self.base).clone(), sandbox.heritage());
         Capture {
             naming,
             machine: base.summary.machine.clone(),
             base: Base::Snapshot(base),
-            source: Some((id.into(), mode)),
+            source: Some((sandbox.id().into(), mode)),
             is_measured: mode != BranchMode::Full,
             note: None,
+            heritage: (heritage != Heritage::default()).then(|| serde_json::json!(heritage)),
             stages: Vec::new(),
             is_last: false,
         }

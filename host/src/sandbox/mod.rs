@@ -10,30 +10,39 @@
 //! pauses and resumes take turns. A delete waits for none of them to end the VM.
 
 mod branch;
+mod calls;
+mod files;
 mod live;
+mod outfit;
+mod pipe;
+mod ports;
+mod processes;
+mod terms;
 mod transitions;
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 pub use branch::{Branch, BranchMode, PendingBranch};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{RwLock, Semaphore};
-use warmfork_protocol::{Request, Setting};
+use tokio::sync::{RwLock, Semaphore, watch};
 use warmfork_snapshots::{Dependents, Snapshot};
 use warmfork_vmm::jail::Cause;
 
+pub use self::files::{Download, FileInfo, FileKind, Files, Upload};
 pub(crate) use self::live::Live;
-use crate::callback::Bridge;
+use self::outfit::Uplink;
+pub(crate) use self::outfit::can_name_namespace;
+pub(crate) use self::ports::MAX_PORTS;
+pub use self::processes::{Output, Process, ProcessInfo, Spawn};
+pub(crate) use self::terms::{Heritage, Terms};
 use crate::controller::Core;
-use crate::execution::Listener;
+use crate::fork::Newborn;
 use crate::guest::{CallError, Identity};
-use crate::{
-    Engine, Error, ErrorCode, Eval, Exec, Execution, Language, Limits, Rung, joined, lock,
-};
-
-const MAX_CALLS_IN_FLIGHT: usize = 256;
+use crate::{Engine, Error, ErrorCode, Language, NetworkInfo, Resources, Rung, joined, lock};
 
 /// A handle to a sandbox, which lives until it is deleted. Calls may overlap.
 #[derive(Clone)]
@@ -49,7 +58,11 @@ struct Child {
     turn: tokio::sync::Mutex<()>,
     /// Held alone for a change of VM, so that new calls wait for it.
     gate: RwLock<()>,
-    calls: Semaphore,
+    calls: Arc<Semaphore>,
+    connections: Arc<Semaphore>,
+    /// Taken before `state`.
+    ports: Mutex<BTreeMap<u16, ports::Exposure>>,
+    is_deleted: watch::Sender<bool>,
 }
 
 #[derive(Clone)]
@@ -59,6 +72,10 @@ struct State {
     history: History,
     /// When it was made, or last finished a call.
     last_used: Duration,
+    /// The calls under way.
+    visits: usize,
+    terms: Terms,
+    uplink: Uplink,
 }
 
 #[derive(Clone)]
@@ -79,6 +96,8 @@ struct History {
     /// The ids of its latest branches since then, newest first.
     branches: Vec<String>,
     branch_count: u64,
+    #[serde(default)]
+    was_pooled: bool,
 }
 
 impl History {
@@ -111,6 +130,24 @@ pub struct SandboxInfo {
     pub branch_count: u64,
     /// Whether it runs.
     pub state: SandboxState,
+    /// Its labels.
+    pub labels: BTreeMap<String, String>,
+    /// When it is deleted.
+    pub expires_at: Option<SystemTime>,
+    /// How long it may be idle before it is paused.
+    pub idle_pause: Option<Duration>,
+    /// Its limits, beside that on memory.
+    pub resources: Resources,
+    /// What it may reach, if it has a network.
+    pub network: Option<NetworkInfo>,
+    /// The name of its network's namespace on the host: see [`crate::Fork::name_namespace`].
+    pub namespace: Option<String>,
+    /// The host's address for each port that it exposes.
+    pub ports: BTreeMap<u16, SocketAddr>,
+    /// Whether it, or an ancestor, was given a secret.
+    pub has_secrets: bool,
+    /// Whether it came from a pool.
+    pub was_pooled: bool,
     /// Something that was asked for and holds only in part.
     pub warning: Option<String>,
 }
@@ -144,16 +181,20 @@ pub struct GuestStatus {
 }
 
 impl Sandbox {
-    pub(crate) fn new(core: &Arc<Core>, identity: Identity, live: Live, from: &Snapshot) -> Self {
+    pub(crate) fn new(core: &Arc<Core>, newborn: Newborn, from: &Snapshot, terms: Terms) -> Self {
+        let Newborn { identity, live, was_pooled } = newborn;
         let history = History {
             created_at_unix: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             snapshot_tag: from.tag.clone(),
             snapshot_id: from.summary.id.clone(),
             branches: Vec::new(),
             branch_count: 0,
+            was_pooled,
         };
         let engine = live.engine;
-        Self::assemble(core, identity, Phase::Live(live.into()), engine, history)
+        let sandbox = Self::assemble(core, identity, Phase::Live(live), engine, history);
+        lock(&sandbox.0.state).terms = terms;
+        sandbox
     }
 
     fn assemble(
@@ -174,10 +215,21 @@ impl Sandbox {
             rung,
             limit_is_enforced: rung != Rung::MicroVm
                 || core.microvm().is_ok_and(|host| host.jailer.confinement().cgroup.is_none()),
-            state: Mutex::new(State { phase, engine, history, last_used: core.config.clock.now() }),
+            state: Mutex::new(State {
+                phase,
+                engine,
+                history,
+                last_used: core.config.clock.now(),
+                visits: 0,
+                terms: Terms::default(),
+                uplink: Uplink::default(),
+            }),
             turn: Default::default(),
             gate: RwLock::default(),
-            calls: Semaphore::new(MAX_CALLS_IN_FLIGHT),
+            calls: Semaphore::new(calls::MAX_CALLS_IN_FLIGHT).into(),
+            connections: Semaphore::new(ports::MAX_CONNECTIONS).into(),
+            ports: Mutex::default(),
+            is_deleted: watch::Sender::new(false),
         }))
     }
 
@@ -188,7 +240,14 @@ impl Sandbox {
 
     /// Describes it.
     pub fn info(&self) -> SandboxInfo {
+        let ports = lock(&self.0.ports).iter().map(|(port, it)| (*port, it.address)).collect();
+        let network = self.granted().map(crate::Network::info);
         let (identity, state) = (&self.0.identity, lock(&self.0.state));
+        let (terms, namespace) = (&state.terms, state.uplink.namespace.clone());
+        let unnamed = match terms.names_namespace && !can_name_namespace(self.0.rung) {
+            true => Some("that takes root and a microVM".into()),
+            false => namespace.clone().and_then(Result::err),
+        };
         let enclosure =
             if let Phase::Live(live) = &state.phase { Some(&live.guest.enclosure) } else { None };
         let memory_limit_mib = identity.memory_limit_bytes.map(|bytes| bytes >> 20);
@@ -212,52 +271,23 @@ impl Sandbox {
                 }
                 (_, Some(stop)) => SandboxState::Stopped(stop.to_string()),
             },
-            warning: unenforced.then(|| {
-                "the memory limit holds only inside the guest: see `warmfork doctor`".into()
-            }),
+            labels: terms.marks.labels.clone(),
+            expires_at: terms.marks.expires_at,
+            idle_pause: terms.idle_pause,
+            resources: terms.heritage.resources,
+            network,
+            namespace: namespace.and_then(Result::ok),
+            ports,
+            has_secrets: terms.heritage.has_secrets,
+            was_pooled: state.history.was_pooled,
+            warning: unenforced
+                .then(|| {
+                    "the memory limit holds only inside the guest: see `warmfork doctor`".into()
+                })
+                .into_iter()
+                .chain(unnamed.map(|reason| format!("its namespace has no name: {reason}")))
+                .reduce(|all: String, next| format!("{all}; {next}")),
         }
-    }
-
-    /// Asks the guest agent whether it is there.
-    pub async fn ping(&self) -> Result<GuestStatus, Error> {
-        let live = self.live_for_call().await?;
-        let status = live.guest.status(Request::Ping, live.guest.patience).await;
-        let status = status.map_err(|error| self.explain(&live, error))?;
-        Ok(GuestStatus {
-            python_version: status.python_version,
-            numpy_version: status.numpy_version,
-            language: if status.has_evaluator { Language::Node } else { Language::Python },
-            rung: self.0.rung.as_str(),
-        })
-    }
-
-    /// Runs a command until it exits. Jobs that it leaves in the background live on, but a timeout
-    /// kills all that it started.
-    pub async fn exec(&self, exec: Exec) -> Result<Execution, Error> {
-        exec.check()?;
-        self.run(exec.limits, exec.listener, None, |limits| Request::Exec {
-            argv: exec.argv,
-            limits,
-            setting: Setting { env: exec.env, ..Setting::default() },
-        })
-        .await
-    }
-
-    /// Runs Python in the warm interpreter. A timeout interrupts the code and keeps its names.
-    pub async fn eval(&self, mut eval: Eval) -> Result<Execution, Error> {
-        eval.check()?;
-        let core = eval.callbacks.as_ref().map(|_| self.core()).transpose()?;
-        let bridge = eval
-            .callbacks
-            .zip(core)
-            .map(|(callbacks, core)| Bridge::new(callbacks, core.config.callback_limit()));
-        eval.program.context =
-            bridge.as_ref().map(|bridge| bridge.context("{}")).unwrap_or_default();
-        self.run(eval.limits, eval.listener, bridge, |limits| Request::Eval {
-            program: eval.program,
-            limits,
-        })
-        .await
     }
 
     /// Kills it, in any state, and returns when nothing of it is left.
@@ -273,6 +303,7 @@ impl Sandbox {
             if !was_paused {
                 return Ok(());
             }
+            sandbox.forget_terms(&core).await;
             match core.snapshots.remove(sandbox.paused_tag(), Dependents::Unlink).await {
                 Err(error) if error.code() != ErrorCode::SnapshotNotFound => Err(error),
                 _ => Ok(()),
@@ -281,10 +312,9 @@ impl Sandbox {
         .await
     }
 
-    /// Since when it has had no call. `None` while it has one.
-    pub(crate) fn idle_since(&self) -> Option<Duration> {
-        (self.0.calls.available_permits() == MAX_CALLS_IN_FLIGHT)
-            .then(|| lock(&self.0.state).last_used)
+    /// Waits until it has been deleted, by anyone.
+    pub async fn deleted(&self) {
+        let _ = self.0.is_deleted.subscribe().wait_for(|is_deleted| *is_deleted).await;
     }
 
     /// Fails unless it is a microVM, which alone has a state that can be stored.
@@ -302,6 +332,7 @@ impl Sandbox {
         if let Phase::Live(live) = &lock(&self.0.state).phase {
             live.guest.enclosure.kill();
         }
+        lock(&self.0.state).uplink = Uplink::default();
     }
 
     /// Ends one that was never registered.
@@ -314,7 +345,18 @@ impl Sandbox {
         if let Some(Phase::Live(live)) = &old {
             live.guest.end().await;
         }
+        self.release().await;
         old
+    }
+
+    /// Lets go of all that it has on the host beside its guest.
+    async fn release(&self) {
+        lock(&self.0.state).uplink = Uplink::default();
+        let ports = std::mem::take(&mut *lock(&self.0.ports));
+        for exposure in ports.into_values() {
+            exposure.close().await;
+        }
+        self.0.is_deleted.send_replace(true);
     }
 
     /// Returns the phase that it leaves, or `None` if it was deleted, which is for good.
@@ -341,33 +383,6 @@ impl Sandbox {
         }
     }
 
-    async fn live_for_call(&self) -> Result<Arc<Live>, Error> {
-        let _open = self.0.gate.read().await;
-        self.live()
-    }
-
-    async fn run(
-        &self,
-        limits: Limits,
-        listener: Option<Listener>,
-        bridge: Option<Arc<Bridge>>,
-        request: impl FnOnce(warmfork_protocol::Limits) -> Request,
-    ) -> Result<Execution, Error> {
-        let live = self.live_for_call().await?;
-        let limits = limits.for_agent(live.guest.patience / 5)?;
-        let _slot = self.0.calls.try_acquire().map_err(|_| {
-            let message =
-                format!("sandbox {} already has {MAX_CALLS_IN_FLIGHT} calls in flight", self.id());
-            Error::new(ErrorCode::TooManyCalls, message)
-        })?;
-        let execution = live.guest.run(request(limits), limits.timeout, listener, bridge).await;
-        if let Some(core) = self.0.core.upgrade() {
-            live.record_working_set(&core.snapshots);
-            lock(&self.0.state).last_used = core.config.clock.now();
-        }
-        execution.map_err(|error| self.explain(&live, error))
-    }
-
     fn core(&self) -> Result<Arc<Core>, Error> {
         self.0.core.upgrade().ok_or_else(|| Error::sandbox_not_found(self.id()))
     }
@@ -392,6 +407,9 @@ impl Sandbox {
             },
             CallError::Silent(_) => {
                 (ErrorCode::GuestUnresponsive, format!("sandbox {id}: {error}"))
+            }
+            CallError::Host(cause) if cause.code() == ErrorCode::Unavailable => {
+                return cause.clone();
             }
             CallError::Host(cause) => (cause.code(), format!("cannot store sandbox {id}: {cause}")),
             CallError::Failed(_) => (ErrorCode::Internal, format!("sandbox {id}: {error}")),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use warmfork_snapshots::{Dependents, Naming, Snapshot, Summary};
 
-use super::{History, Live, Phase, Sandbox};
+use super::{Heritage, History, Live, Phase, Sandbox};
 use crate::controller::Core;
 use crate::guest::{Identity, Waking};
 use crate::microvm::Capture;
@@ -32,6 +32,13 @@ impl Sandbox {
         self.transition(async move |sandbox, core| {
             let snapshot = core.snapshots.load(&tag).await?;
             core.approvals.check(&tag, &snapshot.summary)?;
+            let found = Heritage::of(&snapshot)?;
+            {
+                let own = &mut lock(&sandbox.0.state).terms.heritage;
+                own.has_secrets |= found.has_secrets;
+                // The guest has a device, which must lead somewhere, if only to a refusal.
+                own.egress = own.egress.take().or(found.egress.map(|_| Default::default()));
+            }
             sandbox.replace_vm(&core, &snapshot, Waking::Renewed).await?;
             let history = &mut lock(&sandbox.0.state).history;
             (history.snapshot_tag, history.snapshot_id) = (tag, snapshot.summary.id.clone());
@@ -45,23 +52,35 @@ impl Sandbox {
     /// Calls in flight end with [`ErrorCode::CallInterrupted`], and their code goes on at the resume.
     pub async fn pause(&self) -> Result<(), Error> {
         self.check_microvm("a pause")?;
-        self.transition(async |sandbox, core| {
-            let (identity, state) = (sandbox.0.identity.clone(), lock(&sandbox.0.state).clone());
-            if matches!(state.phase, Phase::Paused) {
-                return Ok(());
+        self.transition(async |sandbox, core| sandbox.pause_now(&core).await).await
+    }
+
+    /// Within a transition.
+    pub(super) async fn pause_now(&self, core: &Core) -> Result<(), Error> {
+        if self.is_paused() {
+            return Ok(());
+        }
+        let (identity, history) = (self.0.identity.clone(), lock(&self.0.state).history.clone());
+        let note = serde_json::json!(PausedNote { identity, history });
+        let captured = async {
+            self.store_terms(core).await?;
+            self.capture_last(core, Naming::durable(self.paused_tag()), BranchMode::Diff, note)
+                .await
+        };
+        let paused = match captured.await {
+            Ok((live, _)) => {
+                let was_deleted = self.enter(Phase::Paused).is_none();
+                live.interrupt("paused").await;
+                if !was_deleted {
+                    return Ok(());
+                }
+                core.snapshots.remove(self.paused_tag(), Dependents::Unlink).await?;
+                Err(Error::sandbox_not_found(self.id()))
             }
-            let note = serde_json::json!(PausedNote { identity, history: state.history });
-            let naming = Naming::durable(sandbox.paused_tag());
-            let (live, _) = sandbox.capture_last(&core, naming, BranchMode::Diff, note).await?;
-            let was_deleted = sandbox.enter(Phase::Paused).is_none();
-            live.interrupt("paused").await;
-            if was_deleted {
-                core.snapshots.remove(sandbox.paused_tag(), Dependents::Unlink).await?;
-                return Err(Error::sandbox_not_found(sandbox.id()));
-            }
-            Ok(())
-        })
-        .await
+            Err(error) => Err(error),
+        };
+        self.forget_terms(core).await;
+        paused
     }
 
     /// Lets a paused sandbox go on where it was. Only its clock is set.
@@ -91,6 +110,7 @@ impl Sandbox {
             lock(&core.sandboxes).remove(sandbox.id());
             sandbox.enter(Phase::Deleted);
             live.interrupt("suspended").await;
+            sandbox.release().await;
             Ok(snapshot)
         })
         .await
@@ -113,7 +133,11 @@ impl Sandbox {
             let engine = engine.or(Some(Engine::Builtin));
             Self::assemble(core, Identity { id, ..identity }, Phase::Paused, engine, history)
         };
-        Ok(found.await?.into_iter().map(revive).collect())
+        let sandboxes: Vec<Self> = found.await?.into_iter().map(revive).collect();
+        for sandbox in &sandboxes {
+            sandbox.load_terms(core).await?;
+        }
+        Ok(sandboxes)
     }
 
     pub(super) fn paused_tag(&self) -> String {
@@ -121,7 +145,7 @@ impl Sandbox {
     }
 
     /// Runs `change` in its turn, in a task of its own, while new calls wait.
-    async fn transition<
+    pub(super) async fn transition<
         T: Send + 'static,
         F: Future<Output = Result<T, Error>> + Send + 'static,
     >(
@@ -146,7 +170,7 @@ impl Sandbox {
     ) -> Result<(Arc<Live>, Snapshot), Error> {
         let live = self.live()?;
         let capture =
-            Capture { note: Some(note), is_last: true, ..live.capture(naming, self.id(), mode) };
+            Capture { note: Some(note), is_last: true, ..live.capture(naming, self, mode) };
         let captured = live.guest.capture(&core.snapshots, capture, |_| {}).await;
         let snapshot = captured.map_err(|error| self.explain(&live, error))?;
         Ok((live, snapshot))
@@ -158,11 +182,21 @@ impl Sandbox {
         snapshot: &Arc<Snapshot>,
         waking: Waking,
     ) -> Result<(), Error> {
+        let (was_paused, bytes) = (self.is_paused(), self.0.identity.most_memory(snapshot));
+        let tickets = match self.live() {
+            Ok(_) => vec![core.admission.ticket(bytes)],
+            Err(_) => core.admit(1, bytes).await?,
+        };
         let starting = core.microvm()?.starts.acquire().await;
         // The old VM's jail still has its name.
         let live =
             Arc::new(core.start_vm(snapshot, core.new_id("sb"), &self.0.identity, waking).await?);
         drop(starting);
+        tickets.into_iter().for_each(|ticket| ticket.give_to(&live.guest.enclosure));
+        if let Err(error) = self.outfit(core, &live, waking).await {
+            live.guest.end().await;
+            return Err(error);
+        }
         // Of two controllers that both know it as paused, the one that removes this has it.
         if matches!(lock(&self.0.state).phase, Phase::Paused)
             && let Err(error) = core.snapshots.remove(self.paused_tag(), Dependents::Unlink).await
@@ -179,6 +213,11 @@ impl Sandbox {
             }
         }
         lock(&self.0.state).engine = live.engine;
+        if was_paused {
+            self.forget_terms(core).await;
+        }
+        self.note_use();
+        core.deadlines.notify_one();
         Ok(())
     }
 

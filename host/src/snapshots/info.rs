@@ -1,10 +1,12 @@
 //! What is told of a snapshot.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use warmfork_snapshots::{Blob, Lineage, Node, Snapshot, Summary};
 
+use crate::labels::Marks;
 use crate::{BranchMode, Engine, Rung};
 
 /// A snapshot, as it is listed.
@@ -45,6 +47,10 @@ pub struct SnapshotInfo {
     pub based_on: Option<String>,
     /// Whether it is a dependent of that ancestor: see [`crate::Branch::parent_tag`].
     pub is_linked: bool,
+    /// Its labels.
+    pub labels: BTreeMap<String, String>,
+    /// When it is deleted.
+    pub expires_at: Option<SystemTime>,
 }
 
 /// Whether a snapshot can be forked.
@@ -128,7 +134,13 @@ impl SnapshotInfo {
             disk_changed_bytes: summary.map_or(0, |summary| summary.disk_changed_bytes),
             based_on: node.and_then(|node| node.parent.clone()),
             is_linked: node.is_some_and(|node| node.is_linked),
+            labels: BTreeMap::new(),
+            expires_at: None,
         }
+    }
+
+    pub(super) fn marked(self, Marks { labels, expires_at }: Marks) -> Self {
+        Self { labels, expires_at, ..self }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The snapshots of a data folder.
 
 mod info;
+mod marks;
 mod memories;
 mod reservation;
 mod stages;
@@ -12,7 +13,7 @@ use std::time::Instant;
 pub use info::{SnapshotDetail, SnapshotFile, SnapshotInfo, SnapshotStatus};
 pub(crate) use reservation::Reservation;
 pub(crate) use stages::stage_tag;
-use tokio::sync::RwLock;
+use tokio::sync::{Mutex, Notify, RwLock};
 use warmfork_snapshots::{Contents, Dependents, Listed, Snapshot, Store, Summary};
 use warmfork_vmm::Memory;
 
@@ -31,6 +32,9 @@ pub struct Snapshots {
     memories: Memories,
     /// Shared by work on the store, which runs to its end even if its caller leaves.
     working: Arc<RwLock<()>>,
+    /// Held to change labels and times to live, and to act on them.
+    marking: Arc<Mutex<()>>,
+    pub(crate) marked: Arc<Notify>,
 }
 
 /// A copy to make of a snapshot, with all its layers in one.
@@ -62,8 +66,8 @@ impl Snapshots {
                 format!("{error}. Fix: grant access, or name another folder with --data-dir");
             Error::new(ErrorCode::Unavailable, message)
         })?;
-        let (reservations, memories, working) = Default::default();
-        Ok(Self { store, reservations, memories, working })
+        let (reservations, memories, working, marking, marked) = Default::default();
+        Ok(Self { store, reservations, memories, working, marking, marked })
     }
 
     /// Every snapshot by tag, the damaged ones included, and then those still being written.
@@ -72,6 +76,7 @@ impl Snapshots {
         let (listed, lineage) =
             self.with_store(|store| Ok((store.list()?, store.lineage()?))).await?;
         unfinished.retain(|info| listed.iter().all(|stored| stored.tag != info.tag));
+        let mut marks = self.all_marks().await?;
         let describe = |Listed { tag, summary, damage }| SnapshotInfo {
             status: damage.map_or(SnapshotStatus::Ready, SnapshotStatus::Failed),
             ..SnapshotInfo::new(
@@ -80,6 +85,7 @@ impl Snapshots {
                 lineage.0.get(&tag),
                 self.store.blob_directory(),
             )
+            .marked(marks.remove(&tag).unwrap_or_default())
         };
         let visible = listed.into_iter().filter(|listed| !listed.tag.starts_with(HIDDEN));
         Ok(visible.map(describe).chain(unfinished).collect())
@@ -102,14 +108,16 @@ impl Snapshots {
 
     /// Checks a snapshot, and describes it.
     pub async fn detail(&self, tag: &str) -> Result<SnapshotDetail, Error> {
-        self.with_tag(tag, |store, tag| {
+        let detail = self.with_tag(tag, |store, tag| {
             Ok(SnapshotDetail::new(
                 &store.snapshot(tag)?,
                 &store.lineage()?,
                 store.blob_directory(),
             ))
-        })
-        .await
+        });
+        let detail = detail.await?;
+        let info = detail.info.marked(self.marks_of(tag, &detail.digest).await?);
+        Ok(SnapshotDetail { info, ..detail })
     }
 
     /// Waits until a snapshot is written, and would survive a power loss.
@@ -182,6 +190,7 @@ impl Snapshots {
     ) -> Result<Vec<String>, Error> {
         let tags = self.with_store(move |store| store.delete(&tag, dependents)).await?;
         self.memories.let_go(|tag| tags.contains(tag));
+        self.unmark(&tags).await;
         Ok(tags)
     }
 
@@ -190,7 +199,9 @@ impl Snapshots {
         Snapshot { tag, summary, .. }: &Snapshot,
     ) -> Result<SnapshotInfo, Error> {
         let node = self.with_tag(tag, Store::node).await?;
-        Ok(SnapshotInfo::new(tag, Some(summary), node.as_ref(), self.store.blob_directory()))
+        let info =
+            SnapshotInfo::new(tag, Some(summary), node.as_ref(), self.store.blob_directory());
+        Ok(info.marked(self.marks_of(tag, &summary.id).await?))
     }
 
     /// Keeps a free tag from other callers.

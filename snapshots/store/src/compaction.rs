@@ -53,6 +53,7 @@ impl Store {
         let origin = Origin {
             created_at_unix: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             branched_from: Some(format!("compact:{from}")),
+            heritage: summary.origin.heritage.clone(),
             ..Origin::default()
         };
         let summary = Summary {

@@ -85,6 +85,9 @@ pub struct Origin {
     /// If a build in this store made it, the keys of that build's stages. The last is its own.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stages: Vec<String>,
+    /// What its sandbox hands down to its children. A copy keeps it, and a pack does not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heritage: Option<serde_json::Value>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -83,9 +83,10 @@ impl Store {
     }
 }
 
-/// The build cache believes `stages`, and workspaces believe `note`.
+/// The build cache believes `stages`, workspaces believe `note`, and `heritage` grants a network.
 fn impersonal(mut summary: Summary, id: &str) -> Summary {
     (summary.id, summary.origin.note, summary.origin.stages) = (id.into(), None, Vec::new());
+    summary.origin.heritage = None;
     summary.set_durable(true);
     summary
 }

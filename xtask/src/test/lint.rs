@@ -1,4 +1,4 @@
-//! Formatters, linters and the type checker.
+//! Formatters, linters and the type checkers.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -25,6 +25,12 @@ pub fn run(steps: &mut Steps) {
         }
         python_linter("mypy")?.args(sources).succeed()
     });
+    steps.run("mypy, on the SDK and its tests", || {
+        let mut mypy = python_linter("mypy")?;
+        mypy.args(["--strict", "sdk/python/src", "tests/sdk", "--python-executable"]);
+        mypy.arg(tools::sdk_python()?).succeed()
+    });
+    steps.run("tsc", tools::build_typescript);
     steps.run("clippy", || {
         tools::ensure_rust_component("clippy", "clippy")?;
         let clippy = |targets: &[&str]| {

@@ -21,15 +21,18 @@ const EXTRA_PACKAGES: [&[&str]; 2] =
     [&["jq"], &["python3-matplotlib", "python3-munkres", "python3-pandas"]];
 
 /// What tests run beside warmfork, each with its package.
-const TEST_PROGRAMS: [(&str, &str); 10] = [
+const TEST_PROGRAMS: [(&str, &str); 13] = [
     ("cpio", "cpio"),
     ("crun", "crun"),
     ("curl", "curl"),
     ("htpasswd", "apache2-utils"),
+    ("ip", "iproute2"),
     ("lz4", "lz4"),
+    ("nft", "nftables"),
     ("openssl", "openssl"),
     ("runc", "runc"),
     ("skopeo", "skopeo"),
+    ("unshare", "util-linux"),
     ("xz", "xz-utils"),
     ("zstd", "zstd"),
 ];
@@ -57,6 +60,8 @@ impl Fixtures {
         let oci_layout = images::layout()?;
         let registry = tools::registry()?;
         tools::install_python_clients()?;
+        tools::sdk_python()?;
+        tools::build_typescript()?;
         let cache = Cache::at(Cache::default_dir()?);
         let mut extra_images = Vec::new();
         for packages in EXTRA_PACKAGES {

@@ -1,4 +1,4 @@
-//! Linters, a registry and forkd's published clients, installed under `target/`.
+//! Linters, a registry, forkd's published clients and our SDKs' needs, all under `target/`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -18,6 +18,11 @@ const PYTHON_CLIENTS: [&str; 6] =
 /// The last release on PyPI that has `FirecrackerSandbox`.
 const AGENT_UTILITIES: [&str; 1] = ["agent-utilities==1.26.4"];
 const NODE_CLIENTS: [&str; 1] = ["@deeplethe/forkd@0.5.3"];
+/// For `sdk/python` and `tests/sdk`, and the official client of our MCP server.
+const SDK_PYTHON: [&str; 5] =
+    ["httpx==0.28.1", "mcp==2.3.0", "pg8000==1.31.6", "pytest==9.2.0", "schemathesis==4.32.5"];
+/// The types are those of the oldest Node that the SDK supports.
+const SDK_TYPESCRIPT: [&str; 2] = ["typescript@7.0.2", "@types/node@18"];
 
 /// Gives the folder that holds `ruff` and `mypy`.
 pub fn python_linters() -> Result<PathBuf> {
@@ -26,7 +31,7 @@ pub fn python_linters() -> Result<PathBuf> {
     Ok(venv.join("bin"))
 }
 
-/// The folder of `venv/` and `node_modules/`.
+/// The folder of `venv/`, `sdk/` and `node_modules/`.
 pub fn clients_dir() -> PathBuf {
     cargo::target_dir().join("clients")
 }
@@ -53,16 +58,27 @@ pub fn install_python_clients() -> Result<()> {
 }
 
 pub fn install_node_client() -> Result<()> {
-    machine::ensure_programs(&[("node", "nodejs"), ("npm", "npm")])?;
-    install_once(&clients_dir().join("node_modules"), &NODE_CLIENTS, |_, packages| {
-        let options = ["install", "--no-save", "--no-audit", "--no-fund", "--ignore-scripts"];
-        Command::new("npm")
-            .args(options)
-            .arg("--prefix")
-            .arg(clients_dir())
-            .args(packages)
-            .succeed()
-    })
+    npm_install(&clients_dir(), &NODE_CLIENTS)
+}
+
+/// Gives that venv's `python`. It is apart from forkd's clients, which need an older `mcp`.
+pub fn sdk_python() -> Result<PathBuf> {
+    let venv = clients_dir().join("sdk");
+    install_once(&venv, &SDK_PYTHON, pip_install)?;
+    Ok(venv.join("bin/python"))
+}
+
+/// Compiles the TypeScript SDK and then its tests, each into a `dist/`. That also checks types.
+pub fn build_typescript() -> Result<()> {
+    let prefix = cargo::target_dir().join("typescript");
+    npm_install(&prefix, &SDK_TYPESCRIPT)?;
+    let modules = prefix.join("node_modules");
+    for project in ["sdk/typescript", "tests/sdk/typescript"] {
+        let mut tsc = Command::new(modules.join(".bin/tsc"));
+        tsc.arg("--project").arg(cargo::workspace().join(project));
+        tsc.arg("--typeRoots").arg(modules.join("@types")).succeed()?;
+    }
+    Ok(())
 }
 
 /// This machine's `docker-registry`, or else Debian's. That one is only unpacked, since
@@ -114,6 +130,14 @@ fn pip_install(venv: &Path, packages: &[&str]) -> Result<()> {
     Command::new("python3").args(["-m", "venv"]).arg(venv).succeed()?;
     let options = ["install", "--quiet", "--disable-pip-version-check"];
     Command::new(venv.join("bin/pip")).args(options).args(packages).succeed()
+}
+
+fn npm_install(prefix: &Path, packages: &[&str]) -> Result<()> {
+    machine::ensure_programs(&[("node", "nodejs"), ("npm", "npm")])?;
+    install_once(&prefix.join("node_modules"), packages, |_, packages| {
+        let options = ["install", "--no-save", "--no-audit", "--no-fund", "--ignore-scripts"];
+        Command::new("npm").args(options).arg("--prefix").arg(prefix).args(packages).succeed()
+    })
 }
 
 fn works(command: &mut Command) -> bool {

@@ -6,10 +6,12 @@ use std::convert::Infallible;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use warmfork_protocol::Ending;
 
+use crate::background::Background;
 use crate::commands::Commands;
 use crate::edits::Written;
 use crate::environment::Environment;
@@ -17,6 +19,8 @@ use crate::evaluator::Evaluator;
 use crate::host::Host;
 use crate::identity::Identity;
 use crate::interpreter::Interpreter;
+use crate::network::Network;
+use crate::pipes::Pipes;
 use crate::process;
 use crate::quiet::Gathered;
 use crate::service::Service;
@@ -28,6 +32,9 @@ pub struct Agent {
     identity: Identity,
     workload: Workload,
     commands: Commands,
+    background: Background,
+    pipes: Pipes,
+    network: Network,
     interpreter: Interpreter,
     /// Takes the evals, where there is one.
     evaluator: Option<Evaluator>,
@@ -49,6 +56,8 @@ enum Source {
     Interpreter,
     Evaluator,
     Service,
+    /// Those two try all that they wait for, on every turn.
+    PipesOrBackground,
 }
 
 impl Agent {
@@ -76,6 +85,9 @@ impl Agent {
             identity: Identity::new(environment.has_many_users)?,
             workload,
             commands,
+            background: Background::default(),
+            pipes: Pipes::default(),
+            network: Network::default(),
             interpreter,
             evaluator: None,
             service: None,
@@ -105,18 +117,26 @@ impl Agent {
                 self.host.accept();
             }
             if ready.contains(&Source::Listener) || ready.contains(&Source::Connection) {
-                for (caller, request) in self.host.receive() {
+                let calls = self.host.receive();
+                self.pipes.follow_session(&self.host);
+                for (caller, request) in calls {
                     self.serve(caller, request);
                 }
                 self.interpreter.disconnect_orphans(&self.host);
             }
             let now = Instant::now();
             ensure!(!self.host.is_gone(), "the host is gone");
-            ensure!(self.expires_at.is_none_or(|at| now < at), "the sandbox has outlived its run");
+            if self.expires_at.is_some_and(|at| now >= at) {
+                // Code that has starved the agent this long must not pass for a fault of ours.
+                self.interpreter.end_calls(&Ending::TimedOut, &mut self.host);
+                bail!("the sandbox has outlived its run");
+            }
             if let Some(evaluator) = &mut self.evaluator {
                 evaluator.advance(&self.environment, &mut self.workload, &mut self.host);
             }
-            let is_busy = self.call_deadline().is_some();
+            self.pipes.advance(&mut self.host);
+            self.background.advance(now, &mut self.host);
+            let is_busy = self.call_deadline().is_some() || self.background.is_running();
             self.workload.patrol(now, is_busy);
             self.commands.enforce_deadlines(now, &mut self.workload, &mut self.host);
             self.interpreter.enforce_deadlines(now, &mut self.host);
@@ -147,11 +167,18 @@ impl Agent {
         watched.extend(pipes.map(|pipe| (Source::Service, pipe, false)));
 
         let interest = |writes| if writes { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
-        let mut polled: Vec<_> = watched
-            .iter()
-            .map(|(_, descriptor, writes)| PollFd::new(descriptor, interest(*writes)))
-            .collect();
-        let deadlines = [self.call_deadline(), self.workload.next_patrol(), self.expires_at];
+        let with_flags = |(source, descriptor, writes)| (source, descriptor, interest(writes));
+        let mut watched: Vec<_> = watched.into_iter().map(with_flags).collect();
+        let streams = self.pipes.descriptors().chain(self.background.descriptors());
+        watched.extend(streams.map(|(stream, flags)| (Source::PipesOrBackground, stream, flags)));
+        let mut polled: Vec<_> =
+            watched.iter().map(|(_, descriptor, flags)| PollFd::new(descriptor, *flags)).collect();
+        let deadlines = [
+            self.call_deadline(),
+            self.background.next_deadline(),
+            self.workload.next_patrol(),
+            self.expires_at,
+        ];
         let remaining = deadlines.into_iter().flatten().min().map(|at| at - Instant::now());
         match poll(&mut polled, remaining.map(Timespec::try_from).transpose()?.as_ref()) {
             Ok(_) | Err(Errno::INTR | Errno::NOMEM) => {}
@@ -167,6 +194,9 @@ impl Agent {
         while let Some((pid, status)) = self.workload.reap() {
             let (workload, host) = (&mut self.workload, &mut self.host);
             self.service.iter_mut().for_each(|service| service.reaped(pid, status));
+            self.background.reaped(pid, status);
+            self.pipes.reaped(pid, status, workload);
+            self.network.reaped(pid);
             let left = self.interpreter.reaped(pid, status, workload, host);
             match left.or_else(|| self.evaluator.as_mut()?.reaped(pid, status, workload, host)) {
                 Some(pipes) => self.commands.abandon(pipes),

@@ -1,5 +1,6 @@
 //! What each request does.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -8,9 +9,11 @@ use warmfork_protocol::{Edit, Limits, Program, Renewal, Reply, Request, Setting}
 
 use super::Agent;
 use crate::evaluator::{self, Evaluator};
-use crate::host::Caller;
+use crate::files::limit_disk;
+use crate::host::{Caller, refusal};
 use crate::identity::set_clock;
-use crate::process::Process;
+use crate::network::trust;
+use crate::process::{Process, input_file};
 use crate::quiet::{self, Gathered};
 use crate::service::Service;
 use crate::user::User;
@@ -35,9 +38,9 @@ impl Agent {
                 let (workload, host) = (&mut self.workload, &mut self.host);
                 self.interpreter.warm(caller, preload, &self.environment, workload, host);
             }
-            Request::Exec { argv, limits, setting } => {
+            Request::Exec { argv, limits, setting, stdin } => {
                 let (program, started) =
-                    (argv.first().map_or("", String::as_str), self.spawn(&argv, &setting));
+                    (argv.first().map_or("", String::as_str), self.spawn(&argv, &setting, &stdin));
                 self.commands.watch(caller, (program, started), limits, &mut self.host);
             }
             Request::Probe { port, http_target, limits } => {
@@ -83,6 +86,43 @@ impl Agent {
                 let written = self.written.as_mut().context("this is no build's sandbox")?;
                 return Ok(Some(Reply::Edits(written.next_edits()?)));
             }
+            Request::Pipe(id, order) => {
+                let means = (&self.environment, &mut self.workload, &mut self.host);
+                self.pipes.obey(caller, id, order, means);
+            }
+            Request::Start(start) => {
+                self.gathered = None;
+                let started = self.background.start(start, &self.environment, &mut self.workload);
+                return Ok(Some(started.unwrap_or_else(|error| refusal(&error))));
+            }
+            Request::Process(id, order) => {
+                let obeyed =
+                    self.background.obey(caller, id, order, &mut self.workload, &mut self.host);
+                return Ok(obeyed.unwrap_or_else(|error| Some(refusal(&error))));
+            }
+            Request::ListProcesses => {
+                let is_working = self.background.has_work()
+                    || !self.commands.is_idle()
+                    || self.workload.has_stragglers();
+                return Ok(Some(Reply::Processes(self.background.list(), is_working)));
+            }
+            Request::Interrupt => {
+                self.interpreter.interrupt();
+                return Ok(Some(Reply::Done));
+            }
+            Request::SetVariables(variables) => self.set_variables(caller, variables),
+            Request::Connect => {
+                self.gathered = None;
+                return done(self.network.connect(self.environment.has_many_users));
+            }
+            Request::Disconnect => return done(self.network.disconnect()),
+            Request::Trust(certificate) => self.set_variables(caller, trust(&certificate)?),
+            Request::Restrict { disk_bytes, processes } => {
+                disk_bytes.map(limit_disk).transpose()?;
+                return done(
+                    processes.map_or(Ok(()), |count| self.workload.limit_processes(count)),
+                );
+            }
         }
         Ok(None)
     }
@@ -92,9 +132,19 @@ impl Agent {
         Reply::Status(evaluator.unwrap_or_else(|| self.interpreter.status()))
     }
 
-    fn spawn(&mut self, argv: &[String], own: &Setting) -> std::io::Result<Process> {
+    fn spawn(&mut self, argv: &[String], own: &Setting, stdin: &[u8]) -> std::io::Result<Process> {
         self.gathered = None;
-        Process::spawn(argv, &self.environment.surroundings(own)?, (None, &[]), &mut self.workload)
+        let stdin = (!stdin.is_empty()).then(|| input_file(stdin)).transpose()?;
+        Process::spawn(argv, &self.environment.surroundings(own)?, (stdin, &[]), &mut self.workload)
+    }
+
+    fn set_variables(&mut self, caller: Caller, variables: BTreeMap<String, String>) {
+        self.environment.setting.env.extend(variables.clone());
+        let variables = Vec::from_iter(variables);
+        match &mut self.evaluator {
+            Some(evaluator) => evaluator.renew(caller, (None, &variables), &mut self.host),
+            None => self.interpreter.set_variables(caller, &variables, &mut self.host),
+        }
     }
 
     fn eval(&mut self, caller: Caller, program: Program, limits: Limits) {
@@ -141,7 +191,7 @@ impl Agent {
     fn start_service(&mut self, argv: &[String]) -> Result<()> {
         let old = self.service.take().map(|old| old.process.end(&mut self.workload));
         self.commands.abandon(old);
-        self.service = Some(Service::new(self.spawn(argv, &Setting::default())?));
+        self.service = Some(Service::new(self.spawn(argv, &Setting::default(), &[])?));
         Ok(())
     }
 

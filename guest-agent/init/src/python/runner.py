@@ -25,8 +25,8 @@ from typing import Any, Callable, TextIO
 from warmfork_bridge import Bridge
 
 MAIN_LANE, SIDE_LANE = 3, 4
-WARM, EVAL, RENEW, INTERRUPT, OUTPUT, DONE, RAISED, CALLBACK, ANSWER = range(1, 10)
-STDOUT, STDERR, VALUE = b"1", b"2", b"3"
+WARM, EVAL, RENEW, INTERRUPT, OUTPUT, DONE, RAISED, CALLBACK, ANSWER, SET_VARIABLES = range(1, 11)
+STDOUT, STDERR, VALUE, DISPLAY = b"1", b"2", b"3", b"4"
 INTERRUPT_SIGNAL = 44
 HEADER = struct.Struct("<IBQ")
 LENGTH = struct.Struct("<I")
@@ -161,10 +161,14 @@ def warm(ticket: int, modules: list[bytes]) -> bytes:
     return pack(DONE, ticket, sys.version.split()[0].encode(), numpy_version.encode())
 
 
-def renew(ticket: int, fields: list[bytes]) -> bytes:
-    entropy = fields[0]
-    for at in range(1, len(fields), 2):
+def set_variables(ticket: int, fields: list[bytes]) -> bytes:
+    for at in range(0, len(fields), 2):
         os.environb[fields[at]] = fields[at + 1]
+    return pack(DONE, ticket)
+
+
+def renew(ticket: int, fields: list[bytes]) -> bytes:
+    entropy, done = fields[0], set_variables(ticket, fields[1:])
     if entropy:
         random.seed(int.from_bytes(entropy[:16], "little"))
         if not numpy_seeders and "numpy.random" in sys.modules:
@@ -176,7 +180,7 @@ def renew(ticket: int, fields: list[bytes]) -> bytes:
         openssl.RAND_add(os.urandom(48), 48.0)
     for hook in fork_hooks:
         hook()
-    return pack(DONE, ticket)
+    return done
 
 
 def compile_cell(source: str) -> tuple[types.CodeType | None, types.CodeType | None]:
@@ -218,8 +222,18 @@ def run_script(source: str, file_name: str) -> None:
     run(compile(source, file_name, "exec", AWAIT, True))
 
 
+def open_gallery(source: bytes) -> Any:
+    name = "warmfork_display"
+    if name not in sys.modules:
+        module = types.ModuleType(name)
+        exec(compile(source, f"<{name}>", "exec"), module.__dict__)
+        sys.modules[name] = module
+    return sys.modules[name].Gallery()
+
+
 def evaluate(ticket: int, fields: list[bytes]) -> bytes:
-    source, file_name, context, limit, is_last = fields
+    source, file_name, context, limit, is_last, display = fields
+    gallery = thread_state.gallery = open_gallery(display) if display else None
     try:
         if context:
             user_module.__dict__.update(bridge.open(ticket, context))
@@ -231,10 +245,17 @@ def evaluate(ticket: int, fields: list[bytes]) -> bytes:
             run(statements)
         if not expression:
             return pack(DONE, ticket)
+        result = run(expression)
+        if gallery:
+            if result is None:
+                return pack(DONE, ticket)
+            gallery.add(result)
         # One byte over the limit tells the agent that the value was cut.
-        value = encode(repr(run(expression)), LENGTH.unpack(limit)[0] + 1)
+        value = encode(repr(result), LENGTH.unpack(limit)[0] + 1)
         return pack_output(ticket, VALUE, value) + pack(DONE, ticket)
     finally:
+        if gallery:
+            gallery.close()
         if is_last and ticket in running.values():
             threading._shutdown()  # type: ignore[attr-defined]
             atexit._run_exitfuncs()
@@ -286,6 +307,9 @@ def answer(kind: int, ticket: int, fields: list[bytes]) -> bytes:
             if chosen is None:
                 traceback.print_exc()
     if kind == EVAL:
+        gallery, thread_state.gallery = getattr(thread_state, "gallery", None), None
+        if gallery:
+            reply = pack_output(ticket, DISPLAY, b"".join(gallery.lines)) + reply
         for stream in sys.stdout, sys.stderr:
             try:
                 stream.flush()
@@ -357,7 +381,7 @@ def serve_side_lane() -> None:
                 send(SIDE_LANE, describe(ticket, error))
 
 
-HANDLERS = {WARM: warm, EVAL: evaluate, RENEW: renew}
+HANDLERS = {WARM: warm, EVAL: evaluate, RENEW: renew, SET_VARIABLES: set_variables}
 
 
 def prepare() -> None:

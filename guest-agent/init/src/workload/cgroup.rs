@@ -64,6 +64,12 @@ impl Workload {
         Ok(())
     }
 
+    pub fn limit_processes(&self, count: u64) -> Result<()> {
+        fs::write(Path::new(ROOT).join("cgroup.subtree_control"), "+pids")
+            .and_then(|()| fs::write(Path::new(WORKLOAD).join("pids.max"), count.to_string()))
+            .context("limiting processes")
+    }
+
     pub fn new_job(&mut self) -> io::Result<Job> {
         self.jobs_made += 1;
         let path = Path::new(WORKLOAD).join(self.jobs_made.to_string());
@@ -78,9 +84,15 @@ impl Workload {
     /// Removes a job's group as soon as it is empty.
     pub fn retire(&mut self, job: Job) {
         self.lingering.push(job.path);
+        self.sweep();
+    }
+
+    /// Returns whether any retired job is left.
+    pub fn sweep(&mut self) -> bool {
         self.lingering.retain(|path| {
             fs::remove_dir(path).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
         });
+        !self.lingering.is_empty()
     }
 }
 

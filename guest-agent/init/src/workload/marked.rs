@@ -57,6 +57,14 @@ impl Workload {
         Job { mark: self.jobs_made, memory_bytes: self.memory_bytes, account }
     }
 
+    /// New jobs inherit the agent's own limit.
+    pub fn limit_processes(&self, count: u64) -> io::Result<()> {
+        let most = Some(count.min(MAX_PROCESSES));
+        let limit = Rlimit { current: most, maximum: most };
+        processes().into_iter().for_each(|pid| _ = prlimit(Some(pid), Resource::Nproc, limit));
+        Ok(rustix::process::setrlimit(Resource::Nproc, limit)?)
+    }
+
     pub fn adopt(&mut self, pid: Pid, notices: OwnedFd) -> io::Result<Job> {
         let job = self.new_job();
         job.bind(Some(pid))?;

@@ -55,6 +55,21 @@ impl Workload {
         }
     }
 
+    pub fn limit_processes(&mut self, count: u64) -> Result<()> {
+        match self {
+            Self::Cgroups(workload) => workload.limit_processes(count),
+            Self::Marked(workload) => Ok(workload.limit_processes(count)?),
+        }
+    }
+
+    /// Whether something runs on from a job that has been retired.
+    pub fn has_stragglers(&mut self) -> bool {
+        match self {
+            Self::Cgroups(workload) => workload.sweep(),
+            Self::Marked(_) => false,
+        }
+    }
+
     pub fn new_job(&mut self) -> io::Result<Job> {
         match self {
             Self::Cgroups(workload) => workload.new_job().map(Job::Cgroup),

@@ -1,6 +1,7 @@
 //! The `warmfork` command.
 
 mod cli;
+mod mcp;
 mod rest;
 mod text;
 

@@ -14,7 +14,7 @@ use super::request::{DISK_MIB, MEMORY_MIB, Replaces, Root, VCPUS};
 use super::{Build, Step, check_modules};
 use crate::launch::check_env;
 use crate::snapshots::checked_name;
-use crate::{Error, Language, Ready, Rung};
+use crate::{Error, Language, Network, Ready, Rung};
 
 const FILE_NAME: &str = "warmfork.toml";
 const MAX_BYTES: u64 = 1 << 20;
@@ -159,13 +159,22 @@ fn read_step(header: Field, folder: Option<&Path>) -> Result<Step, Error> {
             "a step has no `{key}` of its own; use `cd` or `NAME=value` in its command, or move it above the first [table]"
         )));
     }
-    let fields = fields.only(&["run", "copy", "to", "user", "timeout_secs"])?;
+    let fields = fields.only(&["run", "copy", "to", "user", "timeout_secs", "network"])?;
     let lacks = || header.mistake("this step does nothing; give it `run`, or `copy` and `to`");
     let action = fields.one_of(&["run", "copy"])?.ok_or_else(lacks)?;
     let mut step = if action.key == "run" {
         fields.one_of(&["run", "to"])?;
-        Step::run(action.command()?)
+        let step = Step::run(action.command()?);
+        match fields.get("network") {
+            Some(field) => {
+                let rules = field.list()?.into_iter();
+                let step = step.network(rules.fold(Network::default(), Network::allow));
+                field.check(step.check()).map(|()| step)?
+            }
+            None => step,
+        }
     } else {
+        fields.one_of(&["copy", "network"])?;
         let to = fields
             .get("to")
             .ok_or_else(|| action.mistake("`copy` needs a place; add `to = \"/folder/\"`"))?;

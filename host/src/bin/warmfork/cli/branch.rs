@@ -29,6 +29,15 @@ pub struct Branch {
     /// Return as soon as a live branch's instant has passed
     #[arg(long)]
     no_wait: bool,
+    /// A label for the snapshot; may be repeated
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = super::variable)]
+    label: Vec<(String, String)>,
+    /// Have the snapshot deleted after this long
+    #[arg(long, value_name = "SECONDS")]
+    ttl: Option<u64>,
+    /// Let it hold the sandbox's secrets, which all its children then have
+    #[arg(long)]
+    allow_secrets: bool,
     #[command(flatten)]
     target: Target,
 }
@@ -38,6 +47,8 @@ impl Branch {
         let body = json!({
             "tag": self.tag, "mode": self.mode.to_string(), "parent_tag": self.parent_tag,
             "measure_diff": self.measure_diff, "durable": self.durable, "wait": !self.no_wait,
+            "labels": std::collections::BTreeMap::from_iter(self.label), "ttl_secs": self.ttl,
+            "allow_secrets": self.allow_secrets,
         });
         let Target { id, json, daemon } = self.target;
         let snapshot: Snapshot =

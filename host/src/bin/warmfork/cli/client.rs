@@ -1,16 +1,20 @@
 //! Talking to a daemon.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use ureq::http::{Method, Request};
+use ureq::http::{Method, Request, Response};
 use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{AsSendBody, Body};
 
 use crate::rest::wire::ErrorBody;
 
 const DEFAULT_URL: &str = "http://127.0.0.1:8889";
+
+static AGENT: LazyLock<ureq::Agent> = LazyLock::new(agent);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Options for reaching a daemon")]
@@ -38,7 +42,7 @@ impl Daemon {
         self.call_with_query(method, segments, "", body)
     }
 
-    /// `query` holds none of a user's text.
+    /// Any of a user's text in `query` has been through [`escape`].
     pub fn call_with_query<T: DeserializeOwned>(
         &self,
         method: Method,
@@ -55,39 +59,71 @@ impl Daemon {
         self.send(Method::POST, route, Some(body))
     }
 
-    fn send<T: DeserializeOwned>(
+    /// `target` is a path and a query, in which all of a user's text has been through [`escape`].
+    pub fn send<T: DeserializeOwned>(
         &self,
         method: Method,
-        path: &str,
+        target: &str,
         body: Option<Value>,
     ) -> Result<T> {
-        let base = self.url.as_deref().unwrap_or(DEFAULT_URL).trim().trim_end_matches('/');
+        let body = body.map(|body| body.to_string()).unwrap_or_default();
+        let request = Request::builder().method(method).uri(target);
+        let request = request.header("Content-Type", "application/json").body(body)?;
+        let bytes = self.succeed(request)?.body_mut().with_config().read_to_vec()?;
+        let bytes = if bytes.is_empty() { b"null" } else { &bytes[..] };
+        serde_json::from_slice(bytes)
+            .with_context(|| format!("{} does not answer like warmfork", self.base()))
+    }
+
+    /// Like [`Self::send`], for bodies that are streamed.
+    pub fn open(
+        &self,
+        method: Method,
+        target: &str,
+        body: impl AsSendBody,
+    ) -> Result<Response<Body>> {
+        self.succeed(Request::builder().method(method).uri(target).body(body)?)
+    }
+
+    /// The reply, whatever its status.
+    pub fn exchange(&self, mut request: Request<impl AsSendBody>) -> Result<Response<Body>> {
+        let (base, malformed) = (self.base(), "the daemon's address or the token is malformed");
         ensure!(
             base.starts_with("http://") || base.starts_with("https://"),
             "the daemon's address must start with http:// or https://, unlike {base:?}"
         );
-        let mut request = Request::builder().method(method).uri(format!("{base}{path}"));
+        *request.uri_mut() = format!("{base}{}", request.uri()).parse().context(malformed)?;
         if let Some(token) = &self.token {
-            request = request.header("Authorization", format!("Bearer {}", token.trim()));
+            let bearer = format!("Bearer {}", token.trim()).parse().context(malformed)?;
+            request.headers_mut().insert("Authorization", bearer);
         }
-        let body = body.map(|body| body.to_string()).unwrap_or_default();
-        let request = request.header("Content-Type", "application/json").body(body);
-        let mut response = agent()
-            .run(request.context("the daemon's address or the token is malformed")?)
-            .with_context(|| {
-                format!("cannot reach a daemon at {base} (`warmfork serve` starts one)")
-            })?;
-        let bytes = response.body_mut().with_config().read_to_vec()?;
-        if !response.status().is_success() {
-            return Err(match serde_json::from_slice::<ErrorBody>(&bytes) {
-                Ok(body) => anyhow!(body.error),
-                Err(_) => anyhow!("{base} answered {}", response.status()),
-            });
-        }
-        let bytes = if bytes.is_empty() { b"null" } else { &bytes[..] };
-        serde_json::from_slice(bytes)
-            .with_context(|| format!("{base} does not answer like warmfork"))
+        AGENT.run(request).with_context(|| {
+            format!("cannot reach a daemon at {base} (`warmfork serve` starts one)")
+        })
     }
+
+    fn succeed(&self, request: Request<impl AsSendBody>) -> Result<Response<Body>> {
+        let mut response = self.exchange(request)?;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        let bytes = response.body_mut().with_config().read_to_vec()?;
+        Err(match serde_json::from_slice::<ErrorBody>(&bytes) {
+            Ok(body) => anyhow!(body.error),
+            Err(_) => anyhow!("{} answered {}", self.base(), response.status()),
+        })
+    }
+
+    fn base(&self) -> &str {
+        self.url.as_deref().unwrap_or(DEFAULT_URL).trim().trim_end_matches('/')
+    }
+}
+
+/// The query that selects by these labels.
+pub fn by_labels(labels: &[String]) -> String {
+    let parameters: Vec<_> =
+        labels.iter().map(|label| format!("label={}", escape(label))).collect();
+    format!("?{}", parameters.join("&"))
 }
 
 fn agent() -> ureq::Agent {
@@ -103,7 +139,7 @@ fn agent() -> ureq::Agent {
         .into()
 }
 
-fn escape(segment: &str) -> String {
+pub fn escape(segment: &str) -> String {
     let escape_byte = |byte: u8| match byte.is_ascii_alphanumeric() || b"-_".contains(&byte) {
         true => char::from(byte).to_string(),
         false => format!("%{byte:02X}"),

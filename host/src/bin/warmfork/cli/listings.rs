@@ -6,7 +6,7 @@ use anyhow::Result;
 use ureq::http::Method;
 use warmfork::{Config, Snapshots};
 
-use super::client::Daemon;
+use super::client::{Daemon, by_labels};
 use crate::rest::wire::{Sandbox, Snapshot};
 use crate::text;
 
@@ -15,13 +15,21 @@ pub struct Ls {
     /// Print an array, as the REST API does
     #[arg(long)]
     json: bool,
+    /// Only those with this label; may be repeated
+    #[arg(short, long, value_name = "KEY[=VALUE]")]
+    label: Vec<String>,
     #[command(flatten)]
     daemon: Daemon,
 }
 
 impl Ls {
     pub fn run(self) -> Result<u8> {
-        let sandboxes: Vec<Sandbox> = self.daemon.call(Method::GET, &["sandboxes"], None)?;
+        let sandboxes: Vec<Sandbox> = self.daemon.call_with_query(
+            Method::GET,
+            &["sandboxes"],
+            &by_labels(&self.label),
+            None,
+        )?;
         if self.json {
             return text::json(&sandboxes).map(|()| 0);
         }

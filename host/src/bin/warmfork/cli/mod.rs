@@ -2,16 +2,19 @@
 
 mod branch;
 mod build;
-mod client;
+pub mod client;
+mod copy;
 mod doctor;
 mod lineage;
 mod listings;
+mod mcp;
 mod operator;
 mod packs;
 mod remote;
 mod report;
 mod run;
 mod serve;
+mod shell;
 mod signals;
 
 use std::path::{Path, PathBuf};
@@ -75,7 +78,9 @@ enum Command {
     /// Make a warm snapshot from an image or a recipe
     Build(Box<build::Arguments>),
     /// Serve the REST API
-    Serve(serve::Arguments),
+    Serve(Box<serve::Arguments>),
+    /// Serve MCP, over a daemon if one is named, and else with sandboxes of its own
+    Mcp(mcp::Arguments),
     /// Say what works on this host, why the rest does not, and the fix
     Doctor(doctor::Arguments),
     /// Say how a daemon's rungs stand
@@ -90,6 +95,10 @@ enum Command {
     Exec(remote::Exec),
     /// Run Python in a daemon's sandbox
     Eval(remote::Eval),
+    /// Open a terminal in a daemon's sandbox
+    Shell(shell::Arguments),
+    /// Copy a file or a folder into or out of a daemon's sandbox
+    Cp(copy::Arguments),
     /// Take a snapshot of a daemon's sandbox, which runs on
     Branch(branch::Branch),
     /// Give a daemon's sandbox a snapshot's memory and disk, under the same id
@@ -128,7 +137,9 @@ enum Command {
 impl Arguments {
     pub fn failure_status(&self) -> u8 {
         match self.command {
-            Command::Run(_) | Command::Exec(_) | Command::Eval(_) => EXIT_NOT_RUN,
+            Command::Run(_) | Command::Exec(_) | Command::Eval(_) | Command::Shell(_) => {
+                EXIT_NOT_RUN
+            }
             _ => 1,
         }
     }
@@ -140,6 +151,9 @@ impl Arguments {
             Command::Run(command) => command.run(config()?).await,
             Command::Build(command) => command.run(config()?).await,
             Command::Serve(command) => command.run(config()?).await,
+            Command::Mcp(command) => command.run(config()?).await,
+            Command::Shell(command) => command.run().await,
+            Command::Cp(command) => command.run(),
             Command::Doctor(command) => command.run(config()?).await,
             Command::Status(command) => command.status(),
             Command::Warm(command) => command.run(),

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 use warmfork::Stream;
 
-use super::client::Daemon;
+use super::client::{Daemon, by_labels};
 use super::report;
 use crate::rest::wire::{EvalReply, ExecReply, Sandbox};
 use crate::text;
@@ -41,6 +41,12 @@ pub struct Exec {
     /// A variable to set; may be repeated
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = super::variable)]
     env: Vec<(String, String)>,
+    /// Who runs it
+    #[arg(short, long)]
+    user: Option<String>,
+    /// Where it runs
+    #[arg(short, long)]
+    workdir: Option<String>,
     /// A program in the sandbox, and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     argv: Vec<String>,
@@ -50,8 +56,7 @@ pub struct Exec {
 
 impl Exec {
     pub fn run(self) -> Result<u8> {
-        let body =
-            json!({"args": self.argv, "env": std::collections::BTreeMap::from_iter(self.env)});
+        let body = json!({"args": self.argv, "env": std::collections::BTreeMap::from_iter(self.env), "user": self.user, "workdir": self.workdir});
         let reply: ExecReply = self.call.send(&self.daemon, "exec", body)?;
         if self.call.json {
             text::json(&reply)?;
@@ -103,6 +108,9 @@ pub struct Kill {
     /// Every sandbox forked from this snapshot
     #[arg(long, group = "which")]
     tag: Option<String>,
+    /// Every sandbox with this label; may be repeated
+    #[arg(short, long, group = "which", value_name = "KEY[=VALUE]")]
+    label: Vec<String>,
     #[command(flatten)]
     daemon: Daemon,
 }
@@ -110,10 +118,14 @@ pub struct Kill {
 impl Kill {
     pub fn run(mut self) -> Result<u8> {
         if self.ids.is_empty() {
-            let mut sandboxes: Vec<Sandbox> =
-                self.daemon.call(Method::GET, &["sandboxes"], None)?;
+            let mut sandboxes: Vec<Sandbox> = self.daemon.call_with_query(
+                Method::GET,
+                &["sandboxes"],
+                &by_labels(&self.label),
+                None,
+            )?;
             sandboxes
-                .retain(|sandbox| self.all || Some(&sandbox.snapshot_tag) == self.tag.as_ref());
+                .retain(|sandbox| self.tag.as_ref().is_none_or(|tag| *tag == sandbox.snapshot_tag));
             self.ids = sandboxes.into_iter().map(|sandbox| sandbox.id).collect();
         }
         let delete = |id: &String| self.daemon.call(Method::DELETE, &["sandboxes", id], None);

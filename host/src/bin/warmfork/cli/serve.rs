@@ -1,6 +1,6 @@
 //! `warmfork serve`.
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use warmfork::{Config, Controller};
 
 use super::signals::Signals;
-use crate::rest::{self, AuditLog, Token};
+use crate::rest::{self, AuditLog, Options, Token};
 use crate::text;
 
 const DRAIN_TIME: Duration = Duration::from_secs(30);
@@ -49,6 +49,27 @@ pub struct Arguments {
     /// urllib client that sends a content type with a GET
     #[arg(long, env = "WARMFORK_OLD_AGENT_UTILITIES")]
     old_agent_utilities: bool,
+    /// Serve forkd's agent protocol for each sandbox on loopback, where any local user can run code
+    #[arg(long, env = "WARMFORK_AGENT_LISTENER")]
+    agent_listener: bool,
+    /// Where sandboxes' exposed ports listen
+    #[arg(long, env = "WARMFORK_EXPOSE_ADDRESS", default_value = "127.0.0.1", value_name = "IP")]
+    expose_address: IpAddr,
+    /// Keep sandboxes of a snapshot ready; may be repeated
+    #[arg(long, env = "WARMFORK_POOLS", value_name = "TAG=MIN[:MAX]", value_delimiter = ',', value_parser = pool)]
+    pool: Vec<(String, usize, usize)>,
+    /// The most that the running sandboxes' sizes may add up to
+    #[arg(long, env = "WARMFORK_MEMORY_BUDGET_MIB", value_name = "MIB")]
+    memory_budget_mib: Option<u64>,
+    /// The memory that a create must leave available [default: 5% of the host's]
+    #[arg(long, env = "WARMFORK_MIN_FREE_MEMORY_MIB", value_name = "MIB")]
+    min_free_memory_mib: Option<u64>,
+    /// How long a create or a resume waits for memory
+    #[arg(long, env = "WARMFORK_QUEUE_SECS", default_value = "10", value_name = "SECONDS")]
+    queue_secs: u64,
+    /// Refuse new work with less free in the data folder [default: 2%, at most 2048]
+    #[arg(long, env = "WARMFORK_MIN_FREE_DISK_MIB", value_name = "MIB")]
+    min_free_disk_mib: Option<u64>,
     /// forkd's, which warmfork has no need of
     #[arg(long, hide = true)]
     prewarm_scratch_dir: Option<PathBuf>,
@@ -56,21 +77,17 @@ pub struct Arguments {
 
 impl Arguments {
     pub async fn run(self, mut config: Config) -> Result<u8> {
-        let token = self.token_file.as_deref().map(Token::read).transpose()?;
-        ensure!(
-            token.is_some() || self.bind.ip().to_canonical().is_loopback(),
-            "refusing to serve {} with no token: give --token-file, or bind to loopback",
-            self.bind
-        );
         let tls =
             self.tls_cert.as_deref().zip(self.tls_key.as_deref()).map(read_tls).transpose()?;
-        let listener = TcpListener::bind(self.bind)
-            .with_context(|| format!("cannot listen on {}", self.bind))?;
-        listener.set_nonblocking(true)?;
+        let (listener, token) = listen(self.bind, self.token_file.as_deref())?;
         let audit_path = self.audit_log.unwrap_or_else(|| config.data_dir.join("audit.log"));
 
         (config.approved_snapshots, config.max_parents) =
             (self.approved_snapshot, self.max_parents);
+        (config.expose_address, config.queue_time) =
+            (self.expose_address, Duration::from_secs(self.queue_secs));
+        (config.memory_budget_mib, config.min_free_memory_mib, config.min_free_disk_mib) =
+            (self.memory_budget_mib, self.min_free_memory_mib, self.min_free_disk_mib);
         let signals = Signals::catch()?;
         let controller = Controller::start(config).await?;
         if let Err(reason) = controller.check_microvm() {
@@ -79,13 +96,17 @@ impl Arguments {
         }
         let serve = async {
             let audit = AuditLog::open(&audit_path)?;
-            let routes = rest::router(
-                controller.clone(),
-                token,
-                audit,
-                self.branch_concurrency.get(),
-                self.old_agent_utilities,
-            );
+            for (tag, min, max) in &self.pool {
+                let set = controller.set_pool(tag, *min, *max).await;
+                set.with_context(|| format!("cannot keep a pool of {tag}"))?;
+            }
+            let options = Options {
+                branch_cap: self.branch_concurrency.get(),
+                serves_old_agent_utilities: self.old_agent_utilities,
+                serves_forkd_agents: self.agent_listener,
+                has_token: token.is_some(),
+            };
+            let routes = rest::guarded(rest::router(controller.clone(), options), token, audit);
             serve(listener, tls, routes, signals).await
         };
         let served = serve.await;
@@ -94,7 +115,27 @@ impl Arguments {
     }
 }
 
-async fn serve(
+fn pool(text: &str) -> Result<(String, usize, usize), &'static str> {
+    let read = || {
+        let (tag, sizes) = text.split_once('=')?;
+        let (min, max) = sizes.split_once(':').unwrap_or((sizes, sizes));
+        Some((tag.into(), min.parse().ok()?, max.parse().ok()?))
+    };
+    read().ok_or("write TAG=SIZE or TAG=MIN:MAX")
+}
+
+pub fn listen(bind: SocketAddr, token_file: Option<&Path>) -> Result<(TcpListener, Option<Token>)> {
+    let token = token_file.map(Token::read).transpose()?;
+    ensure!(
+        token.is_some() || bind.ip().to_canonical().is_loopback(),
+        "refusing to serve {bind} with no token: give --token-file, or bind to loopback"
+    );
+    let listener = TcpListener::bind(bind).with_context(|| format!("cannot listen on {bind}"))?;
+    listener.set_nonblocking(true)?;
+    Ok((listener, token))
+}
+
+pub async fn serve(
     listener: TcpListener,
     tls: Option<RustlsConfig>,
     routes: axum::Router,

@@ -85,7 +85,7 @@ pub async fn rollback(
 ) -> Reply<Json<Sandbox>> {
     let (Json(request), sandbox) = (request?, daemon.controller.sandbox(&id?)?);
     sandbox.rollback(&request.tag).await?;
-    Ok(Json((&sandbox).into()))
+    Ok(Json(daemon.describe(&sandbox)))
 }
 
 /// Stores a sandbox durably, and frees its memory. Any body is ignored.
@@ -93,8 +93,8 @@ pub async fn rollback(
     responses((status = 200, body = Sandbox), (status = "default", body = ErrorBody)))]
 pub async fn pause(daemon: Shared, id: Name) -> Reply<Json<Sandbox>> {
     let sandbox = daemon.controller.sandbox(&id?)?;
-    let paused = async move { sandbox.pause().await.map(|()| Json((&sandbox).into())) };
-    in_slot(daemon.branch_slot()?, paused).await
+    let paused = async move { sandbox.pause().await.map(|()| sandbox) };
+    Ok(Json(daemon.describe(&in_slot(daemon.branch_slot()?, paused).await?)))
 }
 
 /// Lets a paused sandbox go on, under the same id. Any body is ignored.
@@ -103,5 +103,5 @@ pub async fn pause(daemon: Shared, id: Name) -> Reply<Json<Sandbox>> {
 pub async fn resume(daemon: Shared, id: Name) -> Reply<Json<Sandbox>> {
     let sandbox = daemon.controller.sandbox(&id?)?;
     sandbox.resume().await?;
-    Ok(Json((&sandbox).into()))
+    Ok(Json(daemon.describe(&sandbox)))
 }

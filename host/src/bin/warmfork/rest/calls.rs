@@ -13,12 +13,12 @@ use futures_util::{StreamExt, stream};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::Serialize;
 use serde_json::{Value, json};
-use tokio::sync::{mpsc, oneshot};
-use warmfork::{Call, CallbackError, Callbacks};
+use tokio::sync::{Notify, mpsc, oneshot};
+use warmfork::{Call, CallbackError, Callbacks, Stream};
 
 use super::Shared;
 use super::failure::{Body, Failure, Name, Reply, large};
-use super::wire::{Answer, CallEvent, ErrorBody, NamedCallbacks};
+use super::wire::{Answer, CallEvent, ErrorBody, NamedCallbacks, OutputEvent};
 
 /// With the way to its caller, which closes at once if that hangs up.
 type Waiter = (oneshot::Sender<Result<Value, CallbackError>>, mpsc::Sender<CallEvent>);
@@ -32,10 +32,28 @@ pub struct Unanswered(Arc<Mutex<HashMap<String, Waiter>>>);
 pub struct Line {
     unanswered: Unanswered,
     events: mpsc::Sender<CallEvent>,
+    printed: Arc<Printed>,
 }
 
 /// What that request's reply is made from.
-pub struct Events(mpsc::Receiver<CallEvent>);
+pub struct Events(mpsc::Receiver<CallEvent>, Arc<Printed>);
+
+/// Output that the caller has yet to get. The call's own limit bounds it.
+#[derive(Default)]
+struct Printed {
+    pieces: Mutex<Vec<(Stream, Vec<u8>)>>,
+    has_more: Notify,
+}
+
+impl Printed {
+    fn take_lines(&self) -> String {
+        let pieces =
+            std::mem::take(&mut *self.pieces.lock().unwrap_or_else(PoisonError::into_inner));
+        let as_line =
+            |(stream, bytes): (_, Vec<u8>)| line("output", &OutputEvent::new(stream, None, &bytes));
+        pieces.into_iter().map(as_line).collect()
+    }
+}
 
 /// Forgets a call that is given up.
 struct Asked(Unanswered, String);
@@ -43,7 +61,11 @@ struct Asked(Unanswered, String);
 impl Unanswered {
     pub fn open(&self) -> (Line, Events) {
         let (events, received) = mpsc::channel(1);
-        (Line { unanswered: self.clone(), events }, Events(received))
+        let printed = Arc::new(Printed::default());
+        (
+            Line { unanswered: self.clone(), events, printed: printed.clone() },
+            Events(received, printed),
+        )
     }
 
     fn lock(&self) -> MutexGuard<'_, HashMap<String, Waiter>> {
@@ -52,6 +74,18 @@ impl Unanswered {
 }
 
 impl Line {
+    pub fn listener(&self) -> impl Fn(Stream, &[u8]) + Send + Sync + 'static {
+        let printed = self.printed.clone();
+        move |stream, bytes| {
+            let mut pieces = printed.pieces.lock().unwrap_or_else(PoisonError::into_inner);
+            match pieces.last_mut().filter(|(last, _)| *last == stream) {
+                Some((_, earlier)) => earlier.extend(bytes),
+                None => pieces.push((stream, bytes.into())),
+            }
+            printed.has_more.notify_one();
+        }
+    }
+
     pub fn callbacks(&self, named: NamedCallbacks) -> Callbacks {
         let relay = || {
             let line = self.clone();
@@ -94,25 +128,36 @@ impl Events {
         }
         let next = async |state: Option<(Self, std::pin::Pin<Box<_>>)>| {
             let (mut events, mut work) = state?;
-            Some(tokio::select! {
+            let (made, goes_on): (Reply<String>, _) = tokio::select! {
                 biased;
-                Some(call) = events.0.recv() => (Ok(line("call", &call)), Some((events, work))),
-                ended = &mut work => (Result::map(ended, |result| line("result", &result)), None),
-            })
+                () = events.1.has_more.notified() => (Ok(String::new()), true),
+                Some(call) = events.0.recv() => (Ok(line("call", &call)), true),
+                ended = &mut work => (Result::map(ended, |result| line("result", &result)), false),
+            };
+            let made = match (events.1.take_lines(), made) {
+                (printed, made) if printed.is_empty() => made,
+                (printed, made) => Ok(printed + &made.unwrap_or_else(error_line)),
+            };
+            Some((made, goes_on.then_some((events, work))))
         };
         let mut lines = Box::pin(stream::unfold(Some((self, Box::pin(work))), next));
         let first = lines.next().await.transpose()?;
-        let rest = lines.map(|made| {
-            made.unwrap_or_else(|failure: Failure| line("error", &failure.into_body()))
-        });
-        let body =
-            axum::body::Body::from_stream(stream::iter(first).chain(rest).map(Ok::<_, Infallible>));
-        Ok(([(CONTENT_TYPE, "application/x-ndjson"), (CACHE_CONTROL, "no-store")], body)
-            .into_response())
+        Ok(lines_reply(
+            stream::iter(first).chain(lines.map(|made| made.unwrap_or_else(error_line))),
+        ))
     }
 }
 
-fn line(event: &str, fields: &impl Serialize) -> String {
+pub fn lines_reply(lines: impl futures_util::Stream<Item = String> + Send + 'static) -> Response {
+    let body = axum::body::Body::from_stream(lines.map(Ok::<_, Infallible>));
+    ([(CONTENT_TYPE, "application/x-ndjson"), (CACHE_CONTROL, "no-store")], body).into_response()
+}
+
+pub fn error_line(failure: Failure) -> String {
+    line("error", &failure.into_body())
+}
+
+pub fn line(event: &str, fields: &impl Serialize) -> String {
     let mut object = json!(fields);
     object["event"] = event.into();
     format!("{object}\n")

@@ -1,11 +1,14 @@
 //! Every error is `{"error": text, "code": stable_name}`, those of the framework included.
 
 use axum::Json;
+use axum::body::Bytes;
 use axum::extract::Request;
 use axum::extract::rejection::{JsonRejection, PathRejection, QueryRejection};
+use axum::http::header::RETRY_AFTER;
+use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
+use axum::response::{AppendHeaders, IntoResponse, Response};
 use warmfork::ErrorCode;
 
 use super::wire::ErrorBody;
@@ -14,6 +17,7 @@ pub struct Failure(pub StatusCode, pub Box<ErrorBody>);
 
 /// For the routes that take variables or pages.
 pub const LARGE_BODY_BYTES: usize = 20 << 20;
+const RETRY_SECONDS: &str = "2";
 const OVER_LARGE: &str = "the body is over 20 MiB";
 
 pub type Reply<T> = Result<T, Failure>;
@@ -31,13 +35,17 @@ impl Failure {
         Self::new(StatusCode::BAD_REQUEST, ErrorCode::InvalidArgument.as_str(), text)
     }
 
+    pub fn cut_short(error: axum::Error) -> Self {
+        Self::invalid(format!("the body was cut short: {error}"))
+    }
+
     pub fn with_status(self, status: StatusCode) -> Self {
         Self(status, self.1)
     }
 
     /// Logs it, if it is our fault.
     pub fn into_body(self) -> ErrorBody {
-        if self.0.is_server_error() {
+        if self.0.is_server_error() && self.1.code != ErrorCode::SandboxDiskFull.as_str() {
             tracing::error!("{}", self.1.error);
         }
         *self.1
@@ -48,11 +56,15 @@ pub fn too_large(text: &str) -> Failure {
     Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", text)
 }
 
+pub async fn whole_body(request: Request) -> Reply<(Parts, Bytes)> {
+    let (head, body) = request.into_parts();
+    let bytes = axum::body::to_bytes(body, LARGE_BODY_BYTES).await;
+    Ok((head, bytes.map_err(|_| too_large(OVER_LARGE))?))
+}
+
 /// Refuses a body with an integer that would reach the code as a float.
 pub async fn keep_integers_exact(request: Request, next: Next) -> Reply<Response> {
-    let (head, body) = request.into_parts();
-    let bytes =
-        axum::body::to_bytes(body, LARGE_BODY_BYTES).await.map_err(|_| too_large(OVER_LARGE))?;
+    let (head, bytes) = whole_body(request).await?;
     if warmfork_snippet::has_wide_integer(&bytes) {
         return Err(Failure::invalid("an integer is over the limit of 64 bits: send it as text"));
     }
@@ -72,7 +84,9 @@ pub fn large<T>(body: Body<T>) -> Reply<Json<T>> {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        (self.0, Json(self.into_body())).into_response()
+        let retry =
+            (self.0 == StatusCode::TOO_MANY_REQUESTS).then_some((RETRY_AFTER, RETRY_SECONDS));
+        (self.0, AppendHeaders(retry), Json(self.into_body())).into_response()
     }
 }
 
@@ -83,6 +97,10 @@ impl From<warmfork::Error> for Failure {
             ErrorCode::SnapshotNotFound
             | ErrorCode::SandboxNotFound
             | ErrorCode::KvNotFound
+            | ErrorCode::FileNotFound
+            | ErrorCode::ProcessNotFound
+            | ErrorCode::PortNotFound
+            | ErrorCode::PoolNotFound
             | ErrorCode::WorkspaceNotFound => StatusCode::NOT_FOUND,
             ErrorCode::SnapshotExists
             | ErrorCode::SnapshotDamaged
@@ -94,11 +112,15 @@ impl From<warmfork::Error> for Failure {
             | ErrorCode::CallInterrupted
             | ErrorCode::WorkspaceExists
             | ErrorCode::WorkspaceBusy
+            | ErrorCode::FileError
+            | ErrorCode::InputClosed
+            | ErrorCode::PortInUse
+            | ErrorCode::SecretsInSandbox
             | ErrorCode::RenewalFailed => StatusCode::CONFLICT,
-            ErrorCode::SnapshotNotApproved => StatusCode::FORBIDDEN,
-            ErrorCode::StorageFull => StatusCode::INSUFFICIENT_STORAGE,
-            ErrorCode::BuildFailed => StatusCode::UNPROCESSABLE_ENTITY,
-            ErrorCode::TooManyCalls => StatusCode::TOO_MANY_REQUESTS,
+            ErrorCode::SnapshotNotApproved | ErrorCode::PermissionDenied => StatusCode::FORBIDDEN,
+            ErrorCode::StorageFull | ErrorCode::SandboxDiskFull => StatusCode::INSUFFICIENT_STORAGE,
+            ErrorCode::BuildFailed | ErrorCode::NotStarted => StatusCode::UNPROCESSABLE_ENTITY,
+            ErrorCode::TooManyCalls | ErrorCode::Overloaded => StatusCode::TOO_MANY_REQUESTS,
             ErrorCode::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             ErrorCode::GuestUnresponsive => StatusCode::GATEWAY_TIMEOUT,
             _ => StatusCode::INTERNAL_SERVER_ERROR,

@@ -9,7 +9,8 @@ use warmfork::SandboxState;
 
 use super::failure::Reply;
 use super::{
-    Shared, branches, builds, calls, kv, operator, sandboxes, snapshots, snippets, workspaces,
+    Shared, branches, builds, calls, code, files, idempotency, kv, labels, network, operator,
+    pools, processes, sandboxes, snapshots, snippets, workspaces,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -35,8 +36,37 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
     sandboxes::get,
     sandboxes::delete,
     sandboxes::ping,
-    sandboxes::exec,
-    sandboxes::eval,
+    labels::update_sandbox,
+    labels::update_snapshot,
+    labels::delete_sandboxes,
+    labels::delete_snapshots,
+    code::exec,
+    code::eval,
+    code::cell,
+    code::interrupt,
+    files::write,
+    files::read,
+    files::remove,
+    files::stat,
+    files::list,
+    files::rename,
+    files::make_folder,
+    files::write_archive,
+    files::read_archive,
+    processes::start,
+    processes::list,
+    processes::get,
+    processes::delete,
+    processes::output,
+    processes::stdin,
+    processes::signal,
+    processes::resize,
+    network::set,
+    network::expose,
+    network::unexpose,
+    pools::list,
+    pools::set,
+    pools::delete,
     branches::branch,
     branches::rollback,
     branches::pause,
@@ -65,10 +95,25 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 ))]
 struct Description;
 
-pub async fn openapi() -> Json<utoipa::openapi::OpenApi> {
+pub fn description() -> Value {
     let mut description = Description::openapi();
     description.info.license = None;
-    Json(description)
+    let mut description = json!(description);
+    let key = json!({
+        "name": idempotency::HEADER,
+        "in": "header",
+        "description": "A repeat of this request with the same key gets the first reply.",
+        "schema": {"type": "string", "minLength": 1, "maxLength": 255},
+    });
+    for route in idempotency::CREATING_ROUTES {
+        let parameters = &mut description["paths"][route]["post"]["parameters"];
+        *parameters = parameters.as_array().into_iter().flatten().chain([&key]).cloned().collect();
+    }
+    description
+}
+
+pub async fn openapi() -> Json<&'static Value> {
+    Json(&super::fields::DESCRIPTION)
 }
 
 /// Answers without a token.

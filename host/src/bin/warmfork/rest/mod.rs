@@ -5,24 +5,33 @@ mod auth;
 mod branches;
 mod builds;
 mod calls;
+mod code;
 mod failure;
+pub mod fields;
+mod files;
+mod forkd_agent;
+mod idempotency;
 mod kv;
+mod labels;
 mod meta;
+mod network;
 mod operator;
+mod pools;
+mod processes;
 mod sandboxes;
 mod snapshots;
 mod snippets;
 pub mod wire;
 mod workspaces;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 pub use audit::AuditLog;
 pub use auth::Token;
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::middleware::{from_fn, from_fn_with_state};
-use axum::routing::{delete, get, post};
+use axum::routing::{delete, get, post, put};
 use tokio::sync::Semaphore;
 use warmfork::Controller;
 
@@ -33,26 +42,50 @@ struct Daemon {
     builds: builds::Builds,
     unanswered: calls::Unanswered,
     serves_old_agent_utilities: bool,
+    forkd_agents: Option<forkd_agent::Listeners>,
+    has_token: bool,
 }
 
 type Shared = axum::extract::State<Arc<Daemon>>;
 
-pub fn router(
-    controller: Controller,
-    token: Option<Token>,
-    audit: AuditLog,
-    branch_cap: usize,
-    serves_old_agent_utilities: bool,
-) -> Router {
-    let branch_cap = branch_cap.min(Semaphore::MAX_PERMITS);
-    let (branch_slots, unanswered) = (Semaphore::new(branch_cap).into(), Default::default());
+pub struct Options {
+    pub branch_cap: usize,
+    pub serves_old_agent_utilities: bool,
+    pub serves_forkd_agents: bool,
+    pub has_token: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            branch_cap: 4,
+            serves_old_agent_utilities: false,
+            serves_forkd_agents: false,
+            has_token: false,
+        }
+    }
+}
+
+/// Puts the token's check and the audit log in front of `routes`.
+pub fn guarded(routes: Router, token: Option<Token>, audit: AuditLog) -> Router {
+    routes
+        .layer(from_fn_with_state(Arc::new(token), auth::check))
+        .layer(from_fn_with_state(Arc::new(audit), audit::record))
+}
+
+pub fn router(controller: Controller, options: Options) -> Router {
+    // Now, and not in the first request.
+    LazyLock::force(&fields::DESCRIPTION);
+    let branch_cap = options.branch_cap.min(Semaphore::MAX_PERMITS);
     let daemon = Daemon {
         controller,
-        branch_slots,
+        branch_slots: Semaphore::new(branch_cap).into(),
         branch_cap,
         builds: Default::default(),
-        unanswered,
-        serves_old_agent_utilities,
+        unanswered: Default::default(),
+        serves_old_agent_utilities: options.serves_old_agent_utilities,
+        forkd_agents: options.serves_forkd_agents.then(Default::default),
+        has_token: options.has_token,
     };
     Router::new()
         .route("/v1/run", post(snippets::run))
@@ -75,19 +108,53 @@ pub fn router(
         .route("/version", get(meta::version))
         .route("/metrics", get(meta::metrics))
         .route("/openapi.json", get(meta::openapi))
-        .route("/v1/snapshots", get(snapshots::list).post(snapshots::create))
-        .route("/v1/snapshots/{tag}", delete(snapshots::delete))
+        .route(
+            "/v1/snapshots",
+            get(snapshots::list).post(snapshots::create).delete(labels::delete_snapshots),
+        )
+        .route("/v1/snapshots/{tag}", delete(snapshots::delete).patch(labels::update_snapshot))
         .route("/v1/snapshots/{tag}/info", get(snapshots::info))
         .route("/v1/snapshots/{tag}/compact", post(snapshots::compact))
         .route("/v1/snapshots/{tag}/sync", post(snapshots::sync))
         .route("/v1/builds", get(builds::list).post(builds::start))
         .route("/v1/builds/{id}", get(builds::get).delete(builds::cancel))
         .route("/v1/builds/{id}/log", get(builds::log))
-        .route("/v1/sandboxes", get(sandboxes::list).post(sandboxes::create))
-        .route("/v1/sandboxes/{id}", get(sandboxes::get).delete(sandboxes::delete))
+        .route(
+            "/v1/sandboxes",
+            get(sandboxes::list).post(sandboxes::create).delete(labels::delete_sandboxes),
+        )
+        .route(
+            "/v1/sandboxes/{id}",
+            get(sandboxes::get).delete(sandboxes::delete).patch(labels::update_sandbox),
+        )
         .route("/v1/sandboxes/{id}/ping", post(sandboxes::ping))
-        .route("/v1/sandboxes/{id}/exec", post(sandboxes::exec))
-        .route("/v1/sandboxes/{id}/eval", post(sandboxes::eval))
+        .route("/v1/sandboxes/{id}/exec", post(code::exec))
+        .route("/v1/sandboxes/{id}/eval", post(code::eval))
+        .route("/v1/sandboxes/{id}/cells", post(code::cell))
+        .route("/v1/sandboxes/{id}/interrupt", post(code::interrupt))
+        .route("/v1/sandboxes/{id}/files", get(files::read).put(files::write).delete(files::remove))
+        .route("/v1/sandboxes/{id}/files/stat", get(files::stat))
+        .route("/v1/sandboxes/{id}/files/list", get(files::list))
+        .route("/v1/sandboxes/{id}/files/move", post(files::rename))
+        .route("/v1/sandboxes/{id}/files/mkdir", post(files::make_folder))
+        .route(
+            "/v1/sandboxes/{id}/files/archive",
+            get(files::read_archive).put(files::write_archive),
+        )
+        .route("/v1/sandboxes/{id}/processes", get(processes::list).post(processes::start))
+        .route(
+            "/v1/sandboxes/{id}/processes/{process}",
+            get(processes::get).delete(processes::delete),
+        )
+        .route("/v1/sandboxes/{id}/processes/{process}/output", get(processes::output))
+        .route("/v1/sandboxes/{id}/processes/{process}/stdin", post(processes::stdin))
+        .route("/v1/sandboxes/{id}/processes/{process}/signal", post(processes::signal))
+        .route("/v1/sandboxes/{id}/processes/{process}/resize", post(processes::resize))
+        .route("/v1/sandboxes/{id}/network", put(network::set))
+        .route("/v1/sandboxes/{id}/ports", post(network::expose))
+        .route("/v1/sandboxes/{id}/ports/{port}", delete(network::unexpose))
+        .route("/v1/pools", get(pools::list))
+        .route("/v1/pools/{tag}", put(pools::set).delete(pools::delete))
         .route("/v1/sandboxes/{id}/branch", post(branches::branch))
         .route("/v1/sandboxes/{id}/rollback", post(branches::rollback))
         .route("/v1/sandboxes/{id}/pause", post(branches::pause))
@@ -98,7 +165,7 @@ pub fn router(
         .route("/v1/workspaces/{name}/resume", post(workspaces::resume))
         .fallback(failure::no_such_route)
         .method_not_allowed_fallback(failure::wrong_method)
-        .layer(from_fn_with_state(Arc::new(token), auth::check))
-        .layer(from_fn_with_state(Arc::new(audit), audit::record))
+        .layer(from_fn(fields::check))
+        .layer(from_fn_with_state(Arc::default(), idempotency::replay))
         .with_state(Arc::new(daemon))
 }

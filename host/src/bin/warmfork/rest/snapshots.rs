@@ -2,26 +2,28 @@
 
 use axum::Json;
 use axum::http::header::{CONTENT_TYPE, USER_AGENT, VARY};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 use warmfork::{Build, Compact, ErrorCode};
 
 use super::Shared;
 use super::failure::{Body, Failure, Name, Query, Reply};
+use super::labels::Selection;
 use super::wire::{
-    CompactSnapshot, CreateSnapshot, DeleteSnapshot, ErrorBody, Snapshot, SnapshotDetail,
+    ByLabel, CompactSnapshot, CreateSnapshot, DeleteSnapshot, ErrorBody, Snapshot, SnapshotDetail,
 };
 
 const MAX_BOOT_WAIT_SECS: u64 = 60;
 
 /// Every snapshot by tag, and then those still being written. A client whose user agent starts with
 /// `agent-utilities/` gets the array under `snapshots` in an object, as it needs.
-#[utoipa::path(get, path = "/v1/snapshots", operation_id = "list_snapshots",
+#[utoipa::path(get, path = "/v1/snapshots", operation_id = "list_snapshots", params(ByLabel),
     responses((status = 200, body = Vec<Snapshot>), (status = "default", body = ErrorBody)))]
-pub async fn list(daemon: Shared, headers: HeaderMap) -> Reply<Response> {
-    let listed: Vec<Snapshot> =
-        daemon.controller.snapshots().list().await?.into_iter().map(Into::into).collect();
+pub async fn list(daemon: Shared, uri: Uri, headers: HeaderMap) -> Reply<Response> {
+    let (selection, all) = (Selection::of(&uri)?, daemon.controller.snapshots().list().await?);
+    let chosen = all.into_iter().filter(|snapshot| selection.matches(&snapshot.labels));
+    let listed: Vec<Snapshot> = chosen.map(Into::into).collect();
     let is_from = |client: &[u8]| {
         headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(client))
     };
@@ -74,7 +76,7 @@ pub async fn create(
     let warnings = [
         (
             request.tap.is_some(),
-            "`tap` is not used: guests have no network, and need none to be reached",
+            "`tap` is not used: guests need none to be reached, and a create can ask for a `network`",
         ),
         (
             has_kernel && built.engine.is_none(),

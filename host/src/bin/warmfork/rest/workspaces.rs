@@ -23,8 +23,10 @@ pub async fn create(
     daemon: Shared,
     request: Body<CreateWorkspace>,
 ) -> Reply<(StatusCode, Json<Workspace>)> {
-    let Json(CreateWorkspace { name, snapshot_tag, memory_limit_mib }) = request?;
-    let fork = memory_limit_mib.into_iter().fold(Fork::new(snapshot_tag), Fork::memory_limit_mib);
+    let Json(CreateWorkspace { name, snapshot_tag, memory_limit_mib, per_child_netns }) = request?;
+    let fork = memory_limit_mib
+        .into_iter()
+        .fold(Fork::new(snapshot_tag).name_namespace(per_child_netns), Fork::memory_limit_mib);
     Ok((StatusCode::CREATED, Json(daemon.controller.create_workspace(&name, fork).await?.into())))
 }
 

@@ -1,3 +1,6 @@
+use std::collections::BTreeMap;
+use std::time::Duration;
+
 use serde::Deserialize;
 use utoipa::ToSchema;
 use warmfork::{Branch, BranchMode};
@@ -26,6 +29,13 @@ pub struct BranchRequest {
     /// Answers only when the snapshot would survive a power loss.
     #[serde(default)]
     durable: bool,
+    /// The snapshot's. It inherits none.
+    labels: Option<BTreeMap<String, String>>,
+    /// Has the snapshot deleted after this long.
+    ttl_secs: Option<u64>,
+    /// Needed if the sandbox was given a secret, which every child of the branch then has.
+    #[serde(default)]
+    allow_secrets: bool,
 }
 
 #[derive(Deserialize, ToSchema, Clone, Copy)]
@@ -63,6 +73,10 @@ impl BranchRequest {
         }
         let branch = self.tag.as_ref().map(Branch::new).unwrap_or_default();
         let branch = branch.mode(mode).measure_diff(self.measure_diff).durable(self.durable);
+        let branch =
+            self.labels.iter().flatten().fold(branch, |it, (key, text)| it.label(key, text));
+        let branch = self.ttl_secs.map(Duration::from_secs).into_iter().fold(branch, Branch::ttl);
+        let branch = branch.allow_secrets(self.allow_secrets);
         Ok(self.parent_tag.iter().fold(branch, Branch::parent_tag))
     }
 

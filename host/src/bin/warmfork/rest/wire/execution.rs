@@ -1,9 +1,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use warmfork::{Execution, Limits};
+use warmfork::{Exec, Execution, Limits};
 
 use super::NamedCallbacks;
 
@@ -17,6 +19,31 @@ pub struct ExecRequest {
     pub timeout_secs: Option<u64>,
     /// For each stream. The default is 1 MiB, and the most is 64 MiB.
     pub max_output_bytes: Option<usize>,
+    /// A name or a number, and perhaps `:` and a group's. The default is the snapshot's.
+    user: Option<String>,
+    /// A relative one starts in the snapshot's.
+    workdir: Option<String>,
+    /// All its input.
+    stdin: Option<String>,
+    /// The same, for bytes that are not text.
+    stdin_base64: Option<String>,
+    /// Makes the reply lines of JSON: an `output` event for each piece, and last `result` or `error`.
+    #[serde(default)]
+    pub stream: bool,
+}
+
+impl ExecRequest {
+    pub fn into_exec(self) -> Result<Exec, &'static str> {
+        let stdin = match (self.stdin, self.stdin_base64) {
+            (Some(_), Some(_)) => return Err("give `stdin` or `stdin_base64`, not both"),
+            (_, Some(text)) => STANDARD.decode(text).or(Err("`stdin_base64` is not base64"))?,
+            (text, None) => text.unwrap_or_default().into(),
+        };
+        let exec = Exec::new(self.args).limits(limits(self.timeout_secs, self.max_output_bytes));
+        let exec = self.user.into_iter().fold(exec.stdin(stdin), Exec::user);
+        let exec = self.workdir.into_iter().fold(exec, Exec::workdir);
+        Ok(self.env.into_iter().flatten().fold(exec, |exec, (name, value)| exec.env(name, value)))
+    }
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -27,6 +54,9 @@ pub struct EvalRequest {
     pub timeout_secs: Option<u64>,
     /// For each stream, and for the result. The default is 1 MiB, and the most is 64 MiB.
     pub max_output_bytes: Option<usize>,
+    /// Makes the reply lines of JSON, with an `output` event for each piece.
+    #[serde(default)]
+    pub stream: bool,
     #[serde(flatten)]
     pub named: NamedCallbacks,
 }
@@ -57,7 +87,7 @@ pub struct Ending {
     pub timed_out: bool,
     /// Some output was cut at `max_output_bytes`.
     pub truncated: bool,
-    /// Which: `stdout`, `stderr` or `result`.
+    /// Which: `stdout`, `stderr`, `result` or `displays`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub truncated_fields: Vec<String>,
     /// The CPU time that the code used.
@@ -65,11 +95,11 @@ pub struct Ending {
     pub rung: String,
 }
 
-impl Ending {
+impl Outcome {
     /// With the exit code that forkd would give.
-    pub fn of(execution: &Execution) -> (Self, i32) {
+    pub fn of(outcome: &warmfork::Outcome) -> (Self, i32) {
         use warmfork::Outcome as Core;
-        let (outcome, exit_code) = match &execution.outcome {
+        match outcome {
             Core::Exited(status) => (Outcome::Exited, *status),
             Core::Signaled(signal) => (Outcome::Signaled, -signal),
             Core::NotStarted(_) => (Outcome::NotStarted, 1),
@@ -79,11 +109,19 @@ impl Ending {
             Core::GuestCrashed => (Outcome::GuestCrashed, 1),
             Core::GuestShutDown => (Outcome::GuestShutDown, 1),
             _ => (Outcome::Exception, 1),
-        };
+        }
+    }
+}
+
+impl Ending {
+    /// With the exit code.
+    pub fn of(execution: &Execution) -> (Self, i32) {
+        let (outcome, exit_code) = Outcome::of(&execution.outcome);
         let fields = [
             ("stdout", execution.stdout_truncated),
             ("stderr", execution.stderr_truncated),
             ("result", execution.value_truncated),
+            ("displays", execution.displays_truncated),
         ];
         let truncated_fields: Vec<_> =
             fields.iter().filter(|(_, cut)| *cut).map(|(name, _)| name.to_string()).collect();

@@ -2,7 +2,12 @@
 
 mod branch;
 mod build;
+mod cell;
 mod execution;
+mod file;
+mod lifetime;
+mod network;
+mod process;
 mod sandbox;
 mod snapshot;
 mod snippet;
@@ -12,7 +17,12 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use branch::*;
 pub use build::*;
+pub use cell::*;
 pub use execution::*;
+pub use file::*;
+pub use lifetime::*;
+pub use network::*;
+pub use process::*;
 pub use sandbox::*;
 use serde::{Deserialize, Serialize};
 pub use snapshot::*;

@@ -1,15 +1,15 @@
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use warmfork::{GuestStatus, Language, SandboxState};
+use warmfork::{Fork, GuestStatus, Language, SandboxInfo, SandboxState};
 
-use super::unix_seconds;
+use super::{Network, NetworkInfo, Port, ResourceLimits, unix_seconds};
 
-/// What forkd gives for every sandbox. Its clients require the field; nothing listens there.
+/// What forkd gives for every sandbox. Its host part is the guest's address, if it has a network.
 const FORKD_GUEST_ADDRESS: &str = "10.42.0.2:8888";
 
-/// forkd's `per_child_netns`, `prewarm`, `live_fork` and `hugepages` are accepted, and not needed.
 #[derive(Deserialize, ToSchema)]
 pub struct CreateSandboxes {
     pub snapshot_tag: String,
@@ -24,7 +24,72 @@ pub struct CreateSandboxes {
     /// Raises the daemon's floor, so that a snapshot of a weaker rung is refused.
     pub min_isolation: Option<String>,
     /// Variables for all that they run from now on, over the image's. Branches keep them.
-    pub env: Option<BTreeMap<String, String>>,
+    env: Option<BTreeMap<String, Variable>>,
+    /// At most 64, with keys of 1 to 256 bytes and no `=`, and values of up to 1,024.
+    labels: Option<BTreeMap<String, String>>,
+    /// Has each deleted after this long.
+    ttl_secs: Option<u64>,
+    /// Has each paused when it has been idle this long, and woken by its next call.
+    idle_pause_secs: Option<u64>,
+    /// The default is none, or what a branch's source was allowed.
+    network: Option<Network>,
+    /// Ports of each to expose on the host.
+    #[serde(default)]
+    ports: Vec<u16>,
+    limits: Option<ResourceLimits>,
+    /// Less than the snapshot has becomes a limit, and more is refused.
+    memory_mib: Option<u64>,
+    /// Likewise.
+    vcpus: Option<u32>,
+    /// Gives each a network, if only one that allows nothing, whose namespace is named in `netns`.
+    #[serde(default)]
+    per_child_netns: bool,
+    /// forkd's, and not needed.
+    #[serde(default, rename = "prewarm")]
+    _prewarm: bool,
+    /// Likewise.
+    #[serde(default, rename = "live_fork")]
+    _live_fork: bool,
+    /// Likewise.
+    #[serde(default, rename = "hugepages")]
+    _hugepages: bool,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "a variable is a text, or an object with `value` and `secret`")]
+enum Variable {
+    Plain(String),
+    /// With `secret`, a branch needs `allow_secrets`.
+    Marked {
+        value: String,
+        secret: bool,
+    },
+}
+
+impl TryFrom<CreateSandboxes> for Fork {
+    type Error = warmfork::Error;
+
+    fn try_from(request: CreateSandboxes) -> Result<Self, Self::Error> {
+        let seconds = |span: Option<u64>| span.map(Duration::from_secs).into_iter();
+        let mut fork = Self::new(request.snapshot_tag).count(request.n);
+        fork = fork.keep_seeds(request.keep_seeds).name_namespace(request.per_child_netns);
+        fork = request.memory_limit_mib.into_iter().fold(fork, Self::memory_limit_mib);
+        fork = request.memory_mib.into_iter().fold(fork, Self::memory_mib);
+        fork = request.vcpus.into_iter().fold(fork, Self::vcpus);
+        let floor = request.min_isolation.map(|class| class.parse()).transpose()?;
+        fork = floor.into_iter().fold(fork, Self::min_isolation);
+        fork =
+            request.labels.into_iter().flatten().fold(fork, |it, (key, text)| it.label(key, text));
+        fork = seconds(request.ttl_secs).fold(fork, Self::ttl);
+        fork = seconds(request.idle_pause_secs).fold(fork, Self::idle_pause);
+        fork = request.network.map(Into::into).into_iter().fold(fork, Self::network);
+        fork = request.ports.into_iter().fold(fork, Self::expose);
+        fork = fork.resources(request.limits.unwrap_or_default().into());
+        Ok(request.env.into_iter().flatten().fold(fork, |fork, (name, variable)| match variable {
+            Variable::Marked { value, secret: true } => fork.secret(name, value),
+            Variable::Marked { value, .. } | Variable::Plain(value) => fork.env(name, value),
+        }))
+    }
 }
 
 fn one() -> usize {
@@ -35,8 +100,10 @@ fn one() -> usize {
 pub struct Sandbox {
     pub id: String,
     pub snapshot_tag: String,
-    /// A constant, for forkd's clients. A guest is reached through this API alone.
+    /// For forkd's clients: the guest's address in `netns`, or else any `agent_addr`.
     pub guest_addr: String,
+    /// Where forkd's agent protocol is served for it, under `serve --agent-listener`.
+    pub agent_addr: Option<String>,
     pub created_at_unix: u64,
     pub has_branched: bool,
     pub branch_count: u64,
@@ -53,6 +120,17 @@ pub struct Sandbox {
     pub machine_id: String,
     /// `running`; `paused`; `stopped`, by its own code; or `lost`, by no doing of its code.
     pub status: String,
+    pub labels: BTreeMap<String, String>,
+    /// When it is deleted.
+    pub expires_at_unix: Option<u64>,
+    pub idle_pause_secs: Option<u64>,
+    pub limits: ResourceLimits,
+    pub network: Option<NetworkInfo>,
+    pub ports: Vec<Port>,
+    /// Whether a branch needs `allow_secrets`.
+    pub has_secrets: bool,
+    /// Whether it came from a pool.
+    pub pooled: bool,
     /// Why it is not running.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
@@ -60,9 +138,9 @@ pub struct Sandbox {
     pub warning: Option<String>,
 }
 
-impl From<&warmfork::Sandbox> for Sandbox {
-    fn from(sandbox: &warmfork::Sandbox) -> Self {
-        let info = sandbox.info();
+impl Sandbox {
+    pub fn new(info: SandboxInfo, agent_addr: Option<String>) -> Self {
+        let guest_addr = agent_addr.clone().filter(|_| info.namespace.is_none());
         let (status, reason) = match info.state {
             SandboxState::Stopped(reason) => ("stopped", Some(reason)),
             SandboxState::Lost(reason) => ("lost", Some(reason)),
@@ -73,11 +151,20 @@ impl From<&warmfork::Sandbox> for Sandbox {
             hostname: info.id.clone(),
             id: info.id,
             snapshot_tag: info.snapshot_tag,
-            guest_addr: FORKD_GUEST_ADDRESS.into(),
+            guest_addr: guest_addr.unwrap_or(FORKD_GUEST_ADDRESS.into()),
+            agent_addr,
             created_at_unix: unix_seconds(info.created_at),
             has_branched: info.branch_count > 0,
             branch_count: info.branch_count,
-            netns: None,
+            netns: info.namespace,
+            labels: info.labels,
+            expires_at_unix: info.expires_at.map(unix_seconds),
+            idle_pause_secs: info.idle_pause.map(|limit| limit.as_secs()),
+            limits: info.resources.into(),
+            network: info.network.map(Into::into),
+            ports: info.ports.into_iter().map(Into::into).collect(),
+            has_secrets: info.has_secrets,
+            pooled: info.was_pooled,
             pid: info.pid,
             memory_limit_mib: info.memory_limit_mib,
             last_branch_memory_path: None,

@@ -1,10 +1,11 @@
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use warmfork::{SnapshotInfo, SnapshotStatus};
 
 use super::unix_seconds;
 
-/// forkd's `rw` is accepted: every guest's disk is writable, and private.
 #[derive(Deserialize, ToSchema)]
 pub struct CreateSnapshot {
     pub tag: String,
@@ -21,6 +22,9 @@ pub struct CreateSnapshot {
     pub packages: Vec<String>,
     /// `microvm`, `container` or `forkserver`. The default is `microvm` where that can run.
     pub rung: Option<String>,
+    /// Not used: every guest's disk is writable, and private.
+    #[serde(default, rename = "rw")]
+    _rw: bool,
     /// Not used, and warned of.
     pub tap: Option<String>,
     /// At most 60, and not used: the snapshot is taken when the guest is warm.
@@ -79,6 +83,10 @@ pub struct Snapshot {
     pub memory_changed_bytes: u64,
     /// How much of the disk did.
     pub disk_changed_bytes: u64,
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+    /// When it is deleted.
+    pub expires_at_unix: Option<u64>,
     /// Its nearest ancestor that still has a tag.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub based_on: Option<String>,
@@ -122,6 +130,8 @@ impl From<SnapshotInfo> for Snapshot {
             dir: info.directory.display().to_string(),
             created_at_unix: unix_seconds(info.created_at),
             status: status.into(),
+            labels: info.labels,
+            expires_at_unix: info.expires_at.map(unix_seconds),
             bootable: status == "ready",
             durable: info.is_durable,
             rung: info.rung.map(|rung| rung.to_string()),

@@ -4,13 +4,15 @@ use warmfork::WorkspaceStatus;
 
 use super::unix_seconds;
 
-/// forkd's `per_child_netns` is accepted, and not needed.
 #[derive(Deserialize, ToSchema)]
 pub struct CreateWorkspace {
     pub name: String,
     pub snapshot_tag: String,
     /// As for a fork. It holds after a resume too.
     pub memory_limit_mib: Option<u64>,
+    /// As for a fork, until the first suspension.
+    #[serde(default)]
+    pub per_child_netns: bool,
 }
 
 #[derive(Deserialize, ToSchema)]

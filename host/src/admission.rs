@@ -1,0 +1,157 @@
+//! Whether the host has room for more: memory is waited for, in turn, and disk is not.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use crate::controller::Core;
+use crate::guest::Enclosure;
+use crate::{Error, ErrorCode};
+
+/// What a child takes before its code has done anything, with some to spare.
+const NEWBORN_BYTES: u64 = 4 << 20;
+const MAX_WAITING: usize = 4096;
+/// Nothing announces that the host's memory has been freed.
+const POLL: Duration = Duration::from_millis(20);
+const MOST_DISK_RESERVE_BYTES: u64 = 2 << 30;
+
+#[derive(Default)]
+pub(crate) struct Admission {
+    /// It is fair, and so is the queue.
+    turn: tokio::sync::Mutex<()>,
+    waiting: AtomicUsize,
+    committed: Arc<AtomicU64>,
+    newborn: Arc<AtomicU64>,
+}
+
+/// One sandbox's place.
+pub(crate) struct Ticket {
+    committed: Share,
+    _newborn: Share,
+}
+
+struct Share(Arc<AtomicU64>, u64);
+
+struct Waiter<'a>(&'a AtomicUsize);
+
+impl Core {
+    /// Places for `count` sandboxes that may each grow to `bytes`, all or none.
+    pub async fn admit(&self, count: usize, bytes: u64) -> Result<Vec<Ticket>, Error> {
+        let (admission, budget) = (&self.admission, self.config.memory_budget_mib);
+        if let Some(budget) =
+            budget.filter(|mib| count as u64 * bytes > mib.saturating_mul(1 << 20))
+        {
+            let asked = (count as u64 * bytes) >> 20;
+            return Err(Error::invalid(format!(
+                "{count} sandboxes would count as {asked} MiB, over the whole budget of {budget} MiB"
+            )));
+        }
+        let waiter = Waiter(&admission.waiting);
+        if waiter.0.fetch_add(1, Ordering::Relaxed) >= MAX_WAITING {
+            return Err(overloaded(&format!("{MAX_WAITING} requests are waiting already")));
+        }
+        // Those ahead of it give up before it does.
+        let deadline = Instant::now() + self.config.queue_time.min(Duration::from_secs(86_400));
+        let _turn = admission.turn.lock().await;
+        while let Some(lack) = self.lack_of_memory(count as u64, bytes) {
+            if self.pools.give_one_up().await {
+                continue;
+            }
+            if Instant::now() >= deadline {
+                return Err(overloaded(&lack));
+            }
+            tokio::time::sleep(POLL).await;
+        }
+        Ok((0..count).map(|_| admission.ticket(bytes)).collect())
+    }
+
+    /// A place that nobody is waiting for.
+    pub fn admit_spare(&self, bytes: u64) -> Result<Ticket, Error> {
+        let _turn = self.admission.turn.try_lock().map_err(|_| overloaded("others are waiting"))?;
+        self.lack_of_memory(1, bytes).map_or(Ok(()), |lack| Err(overloaded(&lack)))?;
+        Ok(self.admission.ticket(bytes))
+    }
+
+    /// Fails if what is left of the disk should be kept for the work under way.
+    pub fn check_disk(&self) -> Result<(), Error> {
+        let Ok(disk) = rustix::fs::statvfs(&self.config.data_dir) else { return Ok(()) };
+        let (free, size) = (disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize);
+        let reserve =
+            in_bytes(self.config.min_free_disk_mib, (size / 50).min(MOST_DISK_RESERVE_BYTES));
+        if free >= reserve {
+            return Ok(());
+        }
+        let (free, reserve) = (free >> 20, reserve >> 20);
+        let message = format!(
+            "the data folder's filesystem has {free} MiB free, and {reserve} MiB are kept for work \
+             under way: delete snapshots, or see --min-free-disk-mib"
+        );
+        Err(Error::new(ErrorCode::StorageFull, message))
+    }
+
+    fn lack_of_memory(&self, count: u64, bytes: u64) -> Option<String> {
+        let committed = self.admission.committed.load(Ordering::Relaxed);
+        let budget = in_bytes(self.config.memory_budget_mib, u64::MAX);
+        if committed + count * bytes > budget {
+            let (committed, budget) = (committed >> 20, budget >> 20);
+            return Some(format!("{committed} MiB of the memory budget of {budget} MiB are taken"));
+        }
+        let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+        let field = |name| {
+            let line = text.lines().find_map(|line| line.strip_prefix(name))?;
+            line.split_whitespace().next()?.parse::<u64>().ok().map(|kib| kib << 10)
+        };
+        let newborn = self.admission.newborn.load(Ordering::Relaxed) + count * NEWBORN_BYTES;
+        let reserve = in_bytes(self.config.min_free_memory_mib, field("MemTotal:")? / 20);
+        let (available, needed) =
+            (field("MemAvailable:")? >> 20, reserve.saturating_add(newborn) >> 20);
+        (available < needed).then(|| {
+            format!("the host has {available} MiB of memory available, and needs {needed} MiB")
+        })
+    }
+}
+
+impl Admission {
+    /// With no check, for a guest that takes another's place.
+    pub fn ticket(&self, bytes: u64) -> Ticket {
+        let share = |total: &Arc<AtomicU64>, bytes| {
+            total.fetch_add(bytes, Ordering::Relaxed);
+            Share(total.clone(), bytes)
+        };
+        Ticket {
+            committed: share(&self.committed, bytes),
+            _newborn: share(&self.newborn, NEWBORN_BYTES),
+        }
+    }
+}
+
+impl Ticket {
+    /// Keeps the place until this guest has stopped, for whatever reason.
+    pub fn give_to(self, enclosure: &Enclosure) {
+        let (committed, enclosure) = (self.committed, enclosure.clone());
+        tokio::spawn(async move {
+            enclosure.stopped().await;
+            drop(committed);
+        });
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Ordering::Relaxed);
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+fn in_bytes(mib: Option<u64>, default: u64) -> u64 {
+    mib.map_or(default, |mib| mib.saturating_mul(1 << 20))
+}
+
+fn overloaded(reason: &str) -> Error {
+    Error::new(ErrorCode::Overloaded, format!("there is no room for now: {reason}"))
+}

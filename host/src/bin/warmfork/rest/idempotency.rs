@@ -1,0 +1,135 @@
+//! `Idempotency-Key`: a create that is sent again gets its first reply.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use axum::body::Bytes;
+use axum::extract::{MatchedPath, Request, State};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use tokio::sync::watch;
+
+use super::failure::{Failure, Reply, whole_body};
+
+pub const CREATING_ROUTES: [&str; 10] = [
+    "/v1/sandboxes",
+    "/v1/sandboxes/{id}/branch",
+    "/v1/sandboxes/{id}/ports",
+    "/v1/sandboxes/{id}/processes",
+    "/v1/snapshots",
+    "/v1/snapshots/{tag}/compact",
+    "/v1/builds",
+    "/v1/workspaces",
+    "/kv/snapshot",
+    "/kv/snapshot/{id}/fork",
+];
+pub const HEADER: &str = "Idempotency-Key";
+const MAX_KEY_BYTES: usize = 255;
+const KEPT_FOR: Duration = Duration::from_secs(86_400);
+const MAX_KEPT_BYTES: usize = 64 << 20;
+/// What a key costs beside its reply's body.
+const ENTRY_BYTES: usize = 1024;
+
+type Stored = (StatusCode, HeaderMap, Bytes);
+
+#[derive(Default)]
+pub struct Replies(Mutex<Ledger>);
+
+#[derive(Default)]
+struct Ledger {
+    /// Each key's request, as a hash, and its reply once there is one.
+    entries: HashMap<HeaderValue, (blake3::Hash, watch::Receiver<Option<Stored>>)>,
+    /// The successes, oldest first, with their costs.
+    kept: VecDeque<(HeaderValue, Instant, usize)>,
+    kept_bytes: usize,
+}
+
+pub async fn replay(
+    State(replies): State<Arc<Replies>>,
+    request: Request,
+    next: Next,
+) -> Reply<Response> {
+    let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
+    let creates = request.method() == Method::POST && CREATING_ROUTES.contains(&route);
+    let Some(key) = request.headers().get(HEADER).filter(|_| creates) else {
+        return Ok(next.run(request).await);
+    };
+    // A copy, since the original keeps its connection's whole buffer.
+    let key = HeaderValue::from_bytes(key.as_bytes()).ok();
+    let key = key.filter(|key| (1..=MAX_KEY_BYTES).contains(&key.len())).ok_or_else(|| {
+        Failure::invalid(format!("an {HEADER} must have 1 to {MAX_KEY_BYTES} bytes"))
+    })?;
+    let (head, body) = whole_body(request).await?;
+    let asked = fingerprint(head.uri.path(), &body);
+    let (answer, unanswered) = watch::channel(None);
+    let (earlier, mut reply) = replies.lock().enter(&key, asked, unanswered);
+    if earlier != asked {
+        let text = format!("this {HEADER} was used for another route or another body");
+        return Err(Failure::new(StatusCode::CONFLICT, "idempotency_conflict", text));
+    }
+    let is_first = reply.same_channel(&answer.subscribe());
+    if is_first {
+        // Its own task, so that the work goes on if the client leaves.
+        let work = tokio::spawn(async move {
+            let (head, body) = next.run(Request::from_parts(head, body.into())).await.into_parts();
+            Some((head.status, head.headers, axum::body::to_bytes(body, usize::MAX).await.ok()?))
+        });
+        tokio::spawn(async move {
+            let stored = work.await.ok().flatten();
+            replies.lock().settle(key, stored.as_ref());
+            answer.send_replace(stored);
+        });
+    }
+    let stored = reply.wait_for(Option::is_some).await.ok().and_then(|stored| stored.clone());
+    let lost = || Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", "the reply was lost");
+    let mut response = stored.ok_or_else(lost)?.into_response();
+    if !is_first {
+        response.headers_mut().insert("Idempotent-Replayed", HeaderValue::from_static("true"));
+    }
+    Ok(response)
+}
+
+/// The same for JSON that differs only in its spacing or the order of its fields.
+fn fingerprint(path: &str, body: &[u8]) -> blake3::Hash {
+    let json = serde_json::from_slice(body).map(|mut json: serde_json::Value| {
+        json.sort_all_objects();
+        json.to_string()
+    });
+    let body = json.as_ref().map_or(body, |json| json.as_bytes());
+    blake3::Hasher::new().update(path.as_bytes()).update(b" ").update(body).finalize()
+}
+
+impl Replies {
+    fn lock(&self) -> MutexGuard<'_, Ledger> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Ledger {
+    fn enter(
+        &mut self,
+        key: &HeaderValue,
+        asked: blake3::Hash,
+        reply: watch::Receiver<Option<Stored>>,
+    ) -> (blake3::Hash, watch::Receiver<Option<Stored>>) {
+        while let Some((old, _, cost)) = self.kept.pop_front_if(|(_, since, _)| {
+            self.kept_bytes > MAX_KEPT_BYTES || since.elapsed() > KEPT_FOR
+        }) {
+            self.kept_bytes -= cost;
+            self.entries.remove(&old);
+        }
+        self.entries.entry(key.clone()).or_insert((asked, reply)).clone()
+    }
+
+    fn settle(&mut self, key: HeaderValue, stored: Option<&Stored>) {
+        match stored.filter(|(status, ..)| status.is_success()) {
+            Some((.., body)) => {
+                self.kept_bytes += ENTRY_BYTES + body.len();
+                self.kept.push_back((key, Instant::now(), ENTRY_BYTES + body.len()));
+            }
+            None => drop(self.entries.remove(&key)),
+        }
+    }
+}

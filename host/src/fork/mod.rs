@@ -1,0 +1,194 @@
+//! Making sandboxes from a snapshot.
+
+mod request;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+pub use request::Fork;
+use tokio::sync::Semaphore;
+use warmfork_protocol::Request;
+use warmfork_snapshots::Snapshot;
+
+use crate::admission::Ticket;
+use crate::controller::Core;
+use crate::guest::{Identity, Waking};
+use crate::namespaces::{Parent, Purpose};
+use crate::sandbox::{Live, Terms};
+use crate::{Controller, Error, ErrorCode, ParentHandle, ParentState, Rung, Sandbox, WarmSpec};
+
+/// A child that has answered, and is nobody's yet.
+pub(crate) struct Newborn {
+    pub identity: Identity,
+    pub live: Arc<Live>,
+    pub was_pooled: bool,
+}
+
+impl Newborn {
+    pub fn is_alive(&self) -> bool {
+        self.live.guest.enclosure.stop().is_none()
+    }
+}
+
+impl Controller {
+    /// Makes all the sandboxes or none. It returns once each has been renewed and has answered.
+    /// It takes from the snapshot's pool first, and waits its turn if the host is short of memory.
+    pub async fn fork(&self, mut fork: Fork) -> Result<Vec<Sandbox>, Error> {
+        fork.check()?;
+        let core = &self.0;
+        let snapshot = core.snapshot_to_fork(&fork).await?;
+        let terms = fork.terms_for(&snapshot)?;
+        core.check_disk()?;
+        let identity = Identity {
+            keep_seeds: fork.keep_seeds,
+            env: fork.env.clone(),
+            memory_limit_bytes: fork.memory_limit_mib.map(|mib| mib << 20),
+            ..Identity::default()
+        };
+        let is_usual = !identity.keep_seeds && identity.memory_limit_bytes.is_none();
+        let pooled = if is_usual { core.pools.take(&snapshot, fork.count) } else { Vec::new() };
+        let (tickets, nursery) = match fork.count - pooled.len() {
+            0 => (Vec::new(), None),
+            count => (
+                core.admit(count, identity.most_memory(&snapshot)).await?,
+                core.nursery(&snapshot).await?,
+            ),
+        };
+
+        let failed = AtomicBool::new(false);
+        let sources = pooled.into_iter().map(Ok).chain(tickets.into_iter().map(Err));
+        let children = sources.map(|source| async {
+            let make = async {
+                let newborn = match source {
+                    Ok(pooled) => hand_over(pooled, &fork.env).await?,
+                    Err(ticket) => {
+                        let _turn = core.starts_for(nursery.as_ref())?.acquire().await;
+                        if failed.load(Ordering::Relaxed) {
+                            return Ok(None);
+                        }
+                        let Identity { id, machine_id, .. } = Identity::named(core.new_id("sb"));
+                        let identity = Identity { id, machine_id, ..identity.clone() };
+                        core.start_child(&snapshot, nursery.as_ref(), identity, ticket).await?
+                    }
+                };
+                core.settle_in(newborn, &snapshot, &fork, terms.clone()).await.map(Some)
+            };
+            make.await.inspect_err(|_| failed.store(true, Ordering::Relaxed))
+        });
+        let results: Vec<Result<_, Error>> = join_all(children.collect::<Vec<_>>()).await;
+        if let Some(error) = results.iter().find_map(|result| result.as_ref().err()) {
+            join_all(results.iter().flatten().flatten().map(Sandbox::discard)).await;
+            return Err(error.clone());
+        }
+        let sandboxes: Vec<Sandbox> = results.into_iter().flatten().flatten().collect();
+        core.register(&sandboxes);
+        if fork.marks.ttl.or(fork.marks.idle_pause).is_some() {
+            // Their time runs from now, however long the fork took.
+            sandboxes.iter().for_each(|sandbox| sandbox.apply(&fork.marks));
+            core.deadlines.notify_one();
+        }
+        Ok(sandboxes)
+    }
+}
+
+async fn hand_over(mut pooled: Newborn, env: &BTreeMap<String, String>) -> Result<Newborn, Error> {
+    let guest = &pooled.live.guest;
+    if !env.is_empty() {
+        let set = guest.command(Request::SetVariables(env.clone()), 6 * guest.patience).await;
+        set.map_err(|error| {
+            Error::new(ErrorCode::RenewalFailed, format!("cannot set a child's variables: {error}"))
+        })?;
+    }
+    (pooled.identity.env, pooled.was_pooled) = (env.clone(), true);
+    Ok(pooled)
+}
+
+impl Core {
+    /// Loads the snapshot, once it is known that it may be forked here.
+    pub async fn snapshot_to_fork(self: &Arc<Self>, fork: &Fork) -> Result<Arc<Snapshot>, Error> {
+        let snapshot = self.snapshots.load(&fork.tag).await?;
+        if !fork.is_approved {
+            self.approvals.check(&fork.tag, &snapshot.summary)?;
+        }
+        let rung = Rung::of(&snapshot.summary.machine);
+        self.check_floor(rung, fork.min_isolation)?;
+        self.check_rung(rung).await.map(|()| snapshot)
+    }
+
+    fn starts_for(&self, nursery: Option<&Arc<Parent>>) -> Result<&Semaphore, Error> {
+        Ok(if nursery.is_some() { &self.namespaces.forks } else { &self.microvm()?.starts })
+    }
+
+    pub async fn start_child(
+        &self,
+        snapshot: &Arc<Snapshot>,
+        nursery: Option<&Arc<Parent>>,
+        identity: Identity,
+        ticket: Ticket,
+    ) -> Result<Newborn, Error> {
+        let live = match nursery {
+            None => {
+                self.start_vm(snapshot, identity.id.clone(), &identity, Waking::Renewed).await?
+            }
+            Some(parent) => Live::in_namespaces(
+                parent.start_child(&identity, identity.most_memory(snapshot), &self.config).await?,
+                snapshot,
+            ),
+        };
+        ticket.give_to(&live.guest.enclosure);
+        Ok(Newborn { identity, live: live.into(), was_pooled: false })
+    }
+
+    /// Gives a child all else that was asked for it. A failure leaves nothing.
+    async fn settle_in(
+        self: &Arc<Self>,
+        newborn: Newborn,
+        snapshot: &Snapshot,
+        fork: &Fork,
+        terms: Terms,
+    ) -> Result<Sandbox, Error> {
+        let live = newborn.live.clone();
+        let sandbox = Sandbox::new(self, newborn, snapshot, terms);
+        if fork.network.is_some() {
+            sandbox.grant(fork.network.clone());
+        }
+        let outfitted = sandbox.outfit(self, &live, Waking::Renewed).await;
+        let expose = |port: &u16| sandbox.expose(*port, None).map(drop);
+        if let Err(error) = outfitted.and_then(|()| fork.ports.iter().try_for_each(expose)) {
+            sandbox.discard().await;
+            return Err(error);
+        }
+        Ok(sandbox)
+    }
+
+    /// The parent that a snapshot's sandboxes are forked from. They live inside it, so when the
+    /// pool lets it go, it ends with the last of them.
+    pub async fn nursery(&self, snapshot: &Snapshot) -> Result<Option<Arc<Parent>>, Error> {
+        let machine = &snapshot.summary.machine;
+        if Rung::of(machine) == Rung::MicroVm {
+            return Ok(None);
+        }
+        let mut spec = WarmSpec::new(Rung::of(machine).as_str());
+        spec.extra.insert("sandboxes_of".into(), snapshot.summary.id.clone());
+        let warm = async {
+            let parent =
+                self.start_parent(snapshot, machine.preload.clone(), Purpose::Sandboxes).await?;
+            Ok(ParentHandle::new(spec.clone(), Nursery(parent)))
+        };
+        let lease = self.parents.get_or_warm(&spec, Duration::ZERO, warm).await?;
+        let parent = lease.state::<Nursery>().map(|nursery| nursery.0.clone());
+        let taken = || Error::invalid(format!("another parent has the key {}", spec.key()));
+        parent.ok_or_else(taken).map(Some)
+    }
+}
+
+struct Nursery(Arc<Parent>);
+
+impl ParentState for Nursery {
+    fn is_alive(&self) -> bool {
+        self.0.is_alive()
+    }
+}

@@ -1,0 +1,134 @@
+"""A sandbox's network, against the servers of `outside.py`. It needs `with_daemon.py`."""
+
+import json
+import os
+import socket
+import subprocess
+import tempfile
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+URL, TAG = os.environ["WARMFORK_URL"], os.environ["WARMFORK_TEST_TAG"]
+SECONDS = 60 * int(os.environ.get("WARMFORK_TIME_SCALE", 1))
+SIZE = 5_000_000 if os.environ.get("WARMFORK_TEST_SIZE") == "full" else 200_000
+KEY = "Bearer " + os.urandom(12).hex()
+# Plain sockets, as importing an HTTP library takes long in an emulated guest.
+TOOLS = """
+import socket
+def dial(host, port=7):
+    try:
+        return socket.create_connection((host.encode(), port))
+    except OSError as error:
+        return type(error).__name__
+def echo(connection, data=b"x"):
+    if isinstance(connection, str):
+        return connection
+    try:
+        connection.sendall(data)
+        return connection.recv(9) == data
+    except OSError as error:
+        return type(error).__name__
+def ask(connection, host, body=b""):
+    head = f"PUT / HTTP/1.1\\r\\nHost: {host}\\r\\nConnection: close\\r\\n"
+    connection.sendall(f"{head}Content-Length: {len(body)}\\r\\n\\r\\n".encode() + body)
+    return b"".join(iter(lambda: connection.recv(9999), b"")).split(b"\\r\\n\\r\\n")[1].decode()
+"""
+
+
+def call(method, path, body=None):
+    data = None if body is None else json.dumps(body).encode()
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(URL + path, data, headers, method=method)
+    try:
+        with urllib.request.urlopen(request) as reply:
+            return json.loads(reply.read() or "null")
+    except urllib.error.HTTPError as error:
+        raise AssertionError(f"{method} {path}: {error.read()}") from None
+
+
+class Sandbox:
+    def __init__(self, tag, **fields):
+        self.info = call("POST", "/v1/sandboxes", {"snapshot_tag": tag, **fields})[0]
+        self.path = f"/v1/sandboxes/{self.info['id']}"
+        self.python(TOOLS)
+
+    def python(self, code):
+        reply = call("POST", f"{self.path}/eval", {"code": code, "timeout_secs": SECONDS})
+        assert reply["error"] is None, reply
+        return reply["result"] and eval(reply["result"])
+
+    def expect(self, code, *allowed):
+        value = self.python(code)
+        assert value in allowed, f"{code} gave {value!r}"
+
+    def allow(self, *rules, **fields):
+        return call("PUT", f"{self.path}/network", {"allow": rules, **fields})
+
+    def branch(self):
+        return call("POST", f"{self.path}/branch", {})["tag"]
+
+
+REFUSED, UNKNOWN = "ConnectionRefusedError", "gaierror"
+CUT = "ConnectionResetError", "ConnectionAbortedError", "BrokenPipeError"
+
+box = Sandbox(TAG)
+box.expect("dial('203.0.113.10')", "OSError")
+assert box.allow("a.test")["network"]["allow"] == ["a.test"]
+box.expect("kept = dial('a.test'); echo(kept)", True)
+box.expect("dial('b.test'), dial('203.0.113.20')", (UNKNOWN, REFUSED))
+assert "b.test" not in Path(os.environ["OUTSIDE_QUERIES"]).read_text()
+uploaded = box.python(f"ask(dial('a.test', 80), 'a.test', bytes({SIZE}))")
+assert json.loads(uploaded)["body_length"] == SIZE
+
+if box.info["rung"] == "microvm":
+    box.python(
+        "import threading; waiting, seen = dial('a.test'), []\n"
+        "def wait():\n  try: waiting.recv(1)\n  except OSError: seen.append('reset')\n"
+        "reader = threading.Thread(target=wait); reader.start()"
+    )
+    tag = box.branch()
+    child = Sandbox(tag)
+    child.expect("reader.join(); seen", ["reset"])
+    child.expect("echo(kept)", *CUT)
+    child.expect("echo(dial('203.0.113.10')), dial('b.test')", (True, UNKNOWN))
+    box.expect("echo(kept), seen", (True, []))
+    call("DELETE", child.path)
+    call("DELETE", f"/v1/snapshots/{tag}")
+    for verb in "pause", "resume":
+        call("POST", f"{box.path}/{verb}")
+    box.expect("echo(kept)", True)
+
+box.allow()
+box.expect("echo(kept)", *CUT)
+box.expect("dial('203.0.113.10')", REFUSED)
+
+# Whatever is allowed, the host's own listeners and link-local ones are not.
+with socket.create_server(("", 0)) as own:
+    box.allow("*", "0.0.0.0/0")
+    port = own.getsockname()[1]
+    for address in "198.51.100.2", "10.42.0.1":
+        box.expect(f"dial({address!r}, {port})", REFUSED)
+box.expect("dial('169.254.77.7'), echo(dial('b.test'))", (REFUSED, True))
+
+granted = box.allow(credentials=[{"domain": "api.test", "headers": {"Authorization": KEY}}])
+assert granted["network"]["credential_domains"] == ["api.test"] and KEY not in str(granted)
+secure = (
+    "ssl.create_default_context().wrap_socket(dial('api.test', 443), server_hostname='api.test')"
+)
+described = json.loads(box.python(f"import ssl; ask({secure}, 'api.test')"))
+assert described["headers"]["authorization"] == KEY
+assert KEY not in box.python("ask(dial('api.test', 80), 'api.test')")
+call("DELETE", box.path)
+
+with tempfile.TemporaryDirectory() as folder:
+    fetch = "import socket; s = socket.create_connection((b'a.test', 25)); print(s.recv(99))"
+    step = f'[[step]]\nrun = "python3 -c \\"{fetch}\\" > /greeting"\nnetwork = ["a.test:25"]\n'
+    Path(folder, "warmfork.toml").write_text(f'base = "{TAG}"\n{step}')
+    built = f"online-{TAG}"
+    subprocess.run([os.environ["WARMFORK_BIN"], "build", "-f", folder, "--tag", built], check=True)
+box = Sandbox(built)
+assert box.info["network"] is None
+box.expect("open('/greeting').read(2), dial('203.0.113.10')", ("b'", "OSError"))
+call("DELETE", box.path)
+call("DELETE", f"/v1/snapshots/{built}")

@@ -1,0 +1,72 @@
+"""Drives `warmfork mcp` with the official SDK: `stdio` and a command, or `http` and a URL."""
+
+import asyncio
+import base64
+import os
+import sys
+
+from mcp import ClientSession, StdioServerParameters
+from mcp.client.stdio import stdio_client
+from mcp.client.streamable_http import streamable_http_client
+
+ODD = "a \"b\" 'c'\n%2F&+#? 名前"
+
+
+async def drive(session):
+    await session.initialize()
+    tools = {tool.name: tool for tool in (await session.list_tools()).tools}
+    assert tools["exec"].input_schema["required"] == ["sandbox_id", "args"]
+    assert "$ref" not in str([tool.input_schema for tool in tools.values()])
+
+    async def call(name, **arguments):
+        result = await session.call_tool(name, arguments)
+        assert not result.is_error, result
+        return result.structured_content
+
+    async def refusal(name, **arguments):
+        result = await session.call_tool(name, arguments)
+        assert result.is_error, result
+        return result.content[0].text
+
+    assert "forkserver" in (await call("graph_sandbox"))["warm_rungs"]
+    assert "not an action" in await refusal("graph_sandbox", action="run")
+    assert "no argument `code`" in await refusal("graph_sandbox", code="1")
+    tag = os.environ["WARMFORK_TEST_TAG"]
+    made = await call("create_sandboxes", snapshot_tag=tag, labels={"by": ODD})
+    box = {"sandbox_id": made["items"][0]["id"]}
+    assert (await call("list_sandboxes", label=[f"by={ODD}"])) == made
+
+    await call("write_file", path=f"/tmp/{ODD}", content=ODD, **box)
+    assert (await call("exec", args=["cat", f"/tmp/{ODD}"], **box))["stdout"] == ODD
+    await call("write_file", path="/tmp/bytes", content_base64="/wA=", **box)
+    assert await call("read_file", path="/tmp/bytes", **box) == {"content_base64": "/wA="}
+    await call("exec", args=["truncate", "-s", "2M", "/tmp/large"], **box)
+    assert "over 1 MiB" in await refusal("read_file", path="/tmp/large", **box)
+    assert "file_not_found" in await refusal("read_file", path="/nonesuch", **box)
+
+    code = "class Picture:\n  def _repr_png_(self): return b'png'\nPicture()"
+    image = (await session.call_tool("run_cell", {"code": code, **box})).content[1]
+    assert (image.mime_type, base64.b64decode(image.data)) == ("image/png", b"png")
+
+    cat = {"process_id": (await call("start_process", args=["cat"], stdin=True, **box))["id"]}
+    await call("write_stdin", content="abc", close=True, **box, **cat)
+    assert (await call("wait_process", wait_secs=60, **box, **cat))["exit_code"] == 0
+    output = await call("read_output", offset=1, **box, **cat)
+    assert (output["stdout"], output["next_offset"]) == ("bc", 3)
+
+    await call("delete_sandbox", **box)
+    assert "sandbox_not_found" in await refusal("exec", args=["true"], **box)
+    assert "sandbox_not_found" in await refusal("delete_sandbox", sandbox_id="../snapshots/" + tag)
+
+
+async def main(kind, target, *arguments):
+    if kind == "http":
+        transport = streamable_http_client(target)
+    else:
+        server = StdioServerParameters(command=target, args=list(arguments), env=dict(os.environ))
+        transport = stdio_client(server)
+    async with transport as streams, ClientSession(*streams[:2]) as session:
+        await drive(session)
+
+
+asyncio.run(main(*sys.argv[1:]))

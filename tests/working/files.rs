@@ -1,0 +1,111 @@
+use std::ffi::OsStr;
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+use serde_json::json;
+use warmfork_tests::{Finish, assert_fields, eventually, scratch, size, tool};
+
+use super::{ODD, escape, noise};
+use crate::building::{Workshop, text};
+
+pub fn files_keep_their_bytes_modes_and_names(shop: &Workshop) {
+    let (api, sandbox) = (shop.api, shop.sandbox());
+    let at =
+        |verb: &str, path: &str| format!("{}/files{verb}?path={}", sandbox.path(), escape(path));
+    let (path, bytes) = (format!("/work/new/{ODD}"), noise(size(700_000, 9_000_000)));
+    let written = api.put_bytes(&format!("{}&mode=4750", at("", &path)), &bytes).json(200);
+    assert_fields!(written, {"name": ODD, "kind": "file", "size": bytes.len(), "mode": "4750"});
+    let read = api.get(&at("", &path));
+    assert!(read.bytes == bytes && read.header("warmfork-mode") == Some("4750"));
+    assert_fields!(sandbox.exec(&["stat", "-c", "%a %s", &path]), {"stdout": format!("4750 {}\n", bytes.len())});
+
+    // An upload that is given up leaves the old file, and no draft.
+    let mut half = std::net::TcpStream::connect(&api.address).unwrap();
+    write!(half, "PUT {} HTTP/1.1\r\nHost: x\r\nContent-Length: 9999999\r\n\r\n", at("", &path))
+        .unwrap();
+    half.write_all(&bytes[..300_000]).unwrap();
+    let entries = || api.get(&at("/list", "/work/new")).json(200).as_array().unwrap().len();
+    eventually("there is a draft", || entries() == 2);
+    drop(half);
+    eventually("the draft is gone", || entries() == 1);
+    assert_eq!(api.get(&at("/stat", &path)).json(200), written);
+    assert_fields!(api.put_bytes(&at("", &path), b"").json(200), {"size": 0, "mode": "4750"});
+    assert_eq!(api.get(&at("", &path)).bytes, b"");
+
+    sandbox.sh("ln -s /nowhere /work/link; mkfifo /work/fifo");
+    assert_fields!(sandbox.post("files/mkdir", json!({"path": "work/a/b", "mode": "700"})).json(200), {"kind": "folder", "mode": "700"});
+    sandbox.post("files/move", json!({"from": path, "to": "/work/moved/x"})).json(200);
+    let listed = api.get(&at("/list", "/work")).json(200);
+    let column = |name: &str| {
+        listed.as_array().unwrap().iter().map(|it| it[name].clone()).collect::<Vec<_>>()
+    };
+    assert_eq!(column("name"), ["a", "fifo", "link", "moved", "new"]);
+    assert_eq!(column("kind"), ["folder", "other", "link", "folder", "folder"]);
+    assert_fields!(listed[2], {"target": "/nowhere"});
+
+    api.get(&at("", &path)).refuses(404, "file_not_found", "名前");
+    api.get(&at("", "/work")).refuses(409, "file_error", "Is a directory");
+    api.get(&at("", "/work/fifo")).refuses(409, "file_error", "not a regular file");
+    api.put_bytes(&at("", "/work/moved/x/y"), &bytes).refuses(409, "file_error", "/work/moved/x/y");
+    api.put_bytes(&format!("{}&mode=rwx", at("", "x")), b"").refuses(
+        400,
+        "invalid_argument",
+        "octal",
+    );
+    api.get(&at("", "a\0b")).refuses(400, "invalid_argument", "NUL");
+    api.delete(&at("", "/work")).refuses(409, "file_error", "not empty");
+    api.delete(&format!("{}&recursive=true", at("", "/work/.."))).refuses(
+        409,
+        "file_error",
+        "root",
+    );
+    if shop.is_microvm() {
+        let as_nobody = |path| api.put_bytes(&format!("{}&user=nobody", at("", path)), b"x");
+        as_nobody("/work/moved/x").refuses(403, "permission_denied", "/work/moved/x");
+        assert_fields!(as_nobody("/tmp/mine").json(200), {"uid": 65534, "mode": "644"});
+    }
+    api.delete(&format!("{}&recursive=true", at("", "/work"))).json(204);
+    api.get(&at("/stat", "/work")).refuses(404, "file_not_found", "/work");
+}
+
+pub fn folders_travel_whole_or_fail(shop: &Workshop) {
+    let (sandbox, folder) = (shop.sandbox(), scratch());
+    let (source, copy) = (folder.path().join("source"), folder.path().join("copy"));
+    let deep = source.join("long name ".repeat(20)).join(ODD);
+    fs::create_dir_all(&deep).unwrap();
+    fs::create_dir(source.join("empty")).unwrap();
+    fs::write(deep.join(OsStr::from_bytes(b"not \xff text")), noise(400_000)).unwrap();
+    fs::write(source.join("run"), "#!/bin/sh\necho ran").unwrap();
+    fs::set_permissions(source.join("run"), Permissions::from_mode(0o751)).unwrap();
+    fs::set_permissions(&deep, Permissions::from_mode(0o710)).unwrap();
+    symlink("../outside", source.join("link")).unwrap();
+
+    let inside = |path: &str| format!("{}:{path}", sandbox.id());
+    shop.client(&["cp", text(&source), &inside("/in")]).finish().ok();
+    assert_eq!(sandbox.sh("/in/run"), "ran");
+    shop.client(&["cp", &inside("/in"), text(&copy)]).finish().ok();
+    tool("diff", &["-r", "--no-dereference", text(&source), text(&copy)]);
+    let modes = |root| {
+        tool("sh", &["-c", "find \"$0\" -mindepth 1 -printf '%m %y %P\\0' | sort -z", text(root)])
+    };
+    assert_eq!(modes(&source), modes(&copy));
+    shop.client(&["cp", text(&source.join("run")), &inside("/tmp")]).finish().ok();
+    shop.client(&["cp", &inside("/tmp/run"), text(&copy.join("empty"))]).finish().ok();
+    assert_eq!(tool(copy.join("empty/run"), &[]), "ran\n");
+    shop.client(&["cp", &inside("/nonesuch"), text(&copy)]).finish().fails(1, &["/nonesuch"]);
+
+    let archive = |options: &[&str]| {
+        let file = folder.path().join("archive.tar");
+        tool("tar", &[&["-cPf", text(&file), "-C", text(&source)], options].concat());
+        fs::read(file).unwrap()
+    };
+    let unpack = |bytes: &[u8]| {
+        shop.api.put_bytes(&format!("{}/files/archive?path=/out/x", sandbox.path()), bytes)
+    };
+    unpack(&archive(&["--transform", "s,^,../,", "run"])).refuses(409, "file_error", "would leave");
+    unpack(&archive(&["run"])[..1024]).refuses(409, "file_error", "ends early");
+    unpack(&archive(&["-z", "."])).refuses(409, "file_error", "uncompressed tar");
+    assert_eq!(sandbox.sh("ls /out"), "x");
+}
