@@ -14,6 +14,8 @@ const SLOW_IN_THE_LAB: &[&str] = &[
     "examples::postgres_gives_each_fork_its_own_database",
     "layers::memory_above_the_hole_survives_a_diff",
     "paging::a_dead_handler_fails_its_child",
+    "resources::a_branch_after_freeing_and_refilling_reads_back",
+    "resources::modules_travel_in_a_pack_of_any_image",
     "storage_faults::a_full_disk_fails_only_the_branch",
 ];
 

@@ -24,8 +24,11 @@ CLOCK_SLACK = 1.0
 _BEGUN = time.monotonic()
 
 
-def size(small: int, full: int) -> int:
-    return full if os.environ.get("WARMFORK_TEST_SIZE") == "full" else small
+def size(small: int, in_lab: int, full: int) -> int:
+    """The lab would take hours over the full size, so it has one of its own."""
+    if os.environ.get("WARMFORK_TEST_SIZE") != "full":
+        return small
+    return in_lab if "WARMFORK_IN_LAB" in os.environ else full
 
 
 def step(text: str) -> None:

@@ -27,7 +27,7 @@ from . import (
 )
 
 # Of about 100 bytes each. In every ten, `units` is 1 to 9 and then missing.
-ROWS = size(5_000, 2_000_000)
+ROWS = size(5_000, 50_000, 2_000_000)
 REGIONS = [f"{name} {'.' * 80}" for name in ("nörth", "south")]
 CLEANUPS = {
     "frame.dropna()": (ROWS // 10 * 9, ROWS // 10 * 45),
@@ -135,7 +135,7 @@ def sleep_and_wake(chat: Sandbox) -> None:
     chat.update(idle_pause_secs=3)
     eventually("it is paused", lambda: chat.refresh().status == "paused")
     # Long enough that a clock which had stood still would show.
-    time.sleep(size(3, 120))
+    time.sleep(size(3, 10, 120))
     step("wake on the next call")
     before = time.time()
     now, rows = value(chat, "time.time(), len(frame)")
@@ -145,7 +145,7 @@ def sleep_and_wake(chat: Sandbox) -> None:
 
 def export(chat: Sandbox, folder: Path) -> None:
     step("download a spreadsheet")
-    rows = size(500, 500_000)
+    rows = size(500, 5_000, 500_000)
     code = f"import hashlib\nframe.head({rows}).to_csv('/tmp/clean.csv.zip', index=False)\n"
     code += "hashlib.sha256(open('/tmp/clean.csv.zip', 'rb').read()).hexdigest()"
     digest, local = value(chat, code), folder / "clean.csv.zip"

@@ -28,8 +28,8 @@ from . import (
 
 PORT = 5432
 # Of about 1 KB each.
-ROWS = size(500, 1_000_000)
-TESTS, WORKERS = size(4, 2000), size(2, 16)
+ROWS = size(500, 5_000, 1_000_000)
+TESTS, WORKERS = size(4, 12, 2000), size(2, 4, 16)
 FAILING_TEST = 1
 MIGRATIONS = [
     "CREATE TABLE orders (id integer PRIMARY KEY, account text NOT NULL, note text)",

@@ -72,7 +72,7 @@ class Trainer:
     async def train(self, image: str) -> None:
         task = await self.set_up(image)
         step("fork the rollouts, twice under one key")
-        patches, key = list(PATCHES) * size(1, 4), self.labels["run"]
+        patches, key = list(PATCHES) * size(1, 1, 4), self.labels["run"]
         rollouts, again = [
             await self.client.fork_many(
                 task, len(patches), labels=self.labels, ttl_secs=TTL, idempotency_key=key
@@ -122,7 +122,7 @@ class Trainer:
             return await self.grade(tag, patch, is_doomed=False)
 
     async def work(self, sandbox: AsyncSandbox) -> None:
-        for turn in range(size(1, 60)):
+        for turn in range(size(1, 10, 60)):
             result = await sandbox.exec(
                 'echo "$(id -u) $PWD $TURN"; seq 1000',
                 user=GRADER,
@@ -134,11 +134,11 @@ class Trainer:
             first_line = ok(result).stdout.split("\n")[0]
             assert_equal((first_line, result.truncated), (f"{GRADER_UID} /srv turn '{turn}'", True))
         # The model thinks.
-        await asyncio.sleep(size(1, 180))
+        await asyncio.sleep(size(1, 20, 180))
 
     async def descend(self, sandbox: AsyncSandbox) -> AsyncSandbox:
         """Goes on in a branch of a branch, and prunes each ancestor."""
-        depths = [str(depth) for depth in range(size(2, 12))]
+        depths = [str(depth) for depth in range(size(2, 10, 12))]
         for depth in depths:
             step(f"branch at depth {depth}")
             await sh(sandbox, f"echo {depth} >>steps")
