@@ -1,3 +1,6 @@
+use std::fs;
+use std::process::Command;
+
 use serde_json::json;
 
 use crate::world::{A, allow, outside};
@@ -26,5 +29,18 @@ fn other_names_never_leave_the_sandbox() {
         }
         guest.expect("query('a.test')", json!([0, A]));
         assert_eq!(world.queries(), ["a.test"]);
+    });
+}
+
+#[test]
+fn a_name_with_no_ipv6_address_resolves_under_musl() {
+    outside(|world| {
+        fs::write(world.folder.path().join("resolve.c"), include_str!("resolve.c")).unwrap();
+        let mut compiler = Command::new("musl-gcc");
+        compiler.args(["-static", "-o", "resolve", "resolve.c"]).current_dir(&world.folder);
+        assert!(compiler.status().unwrap().success());
+        let (_network, mut guest) = world.sandbox(allow(&["a.test"]));
+        guest.expect("subprocess.getoutput('./resolve a.test')", A);
+        guest.expect("subprocess.getoutput('./resolve b.test')", "no such name");
     });
 }
