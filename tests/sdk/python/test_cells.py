@@ -61,6 +61,12 @@ def test_callbacks_are_plain_functions_of_either_kind(sandbox: Sandbox) -> None:
     assert ("".join(out), cell.result) == ("4 a+é\n", "(1, 'ab')")
 
 
+def test_floats_keep_every_digit(sandbox: Sandbox) -> None:
+    floats = [n / 997 / 7 for n in range(200)]
+    code = f"echo({floats}) == {floats}"
+    assert sandbox.cell(code, sync_callbacks={"echo": lambda it: it}).result == "True"
+
+
 def test_a_failed_callback_shows_only_its_class(
     sandbox: Sandbox, caplog: pytest.LogCaptureFixture
 ) -> None:
