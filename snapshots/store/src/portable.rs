@@ -86,7 +86,9 @@ impl Store {
 /// The build cache believes `stages`, workspaces believe `note`, and `heritage` grants a network.
 fn impersonal(mut summary: Summary, id: &str) -> Summary {
     (summary.id, summary.origin.note, summary.origin.stages) = (id.into(), None, Vec::new());
-    summary.origin.heritage = None;
+    // The mark of secrets grants nothing, and they do travel.
+    let has_secrets = summary.origin.heritage.is_some_and(|it| it["has_secrets"] == true);
+    summary.origin.heritage = has_secrets.then(|| serde_json::json!({"has_secrets": true}));
     summary.set_durable(true);
     summary
 }

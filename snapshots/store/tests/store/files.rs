@@ -4,9 +4,10 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::process::Command;
 
-use warmfork_snapshots::{Dependents, Error, Naming, Store};
+use serde_json::json;
+use warmfork_snapshots::{Base, Captured, Dependents, Error, Naming, Origin, Store};
 
-use crate::{BLOCK, blob_count, branch, build, bytes, store};
+use crate::{BLOCK, blob_count, branch, build, bytes, change, store};
 
 fn named(tag: &str) -> Naming {
     Naming { tag: tag.into(), ..Naming::default() }
@@ -173,4 +174,19 @@ fn collecting_never_takes_a_file_from_a_writer() {
             });
         }
     });
+}
+
+#[test]
+fn a_portable_snapshot_keeps_its_mark_of_secrets_and_no_grant() {
+    let (store, root) = store();
+    let base = build(&store, root.path(), "root", 1).unwrap();
+    let heritage = Some(json!({"has_secrets": true, "egress": {"allow": ["*"]}}));
+    let origin = Origin { heritage, ..Origin::default() };
+    let [memory, disk] = [(); 2].map(|()| change(&store, &[], []));
+    let (machine, state) = (base.summary.machine.clone(), store.draft(0).unwrap());
+    let captured =
+        Captured { origin, machine, base: Base::Snapshot(base.into()), state, memory, disk };
+    store.publish(&Naming::durable("marked"), captured).unwrap();
+    let (portable, _) = store.export("marked").unwrap();
+    assert_eq!(portable.summary().origin.heritage, Some(json!({"has_secrets": true})));
 }
