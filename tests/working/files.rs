@@ -61,6 +61,14 @@ pub fn files_keep_their_bytes_modes_and_names(shop: &Workshop) {
         "file_error",
         "root",
     );
+    api.delete(&format!("{}&recursive=true", at("", "/work/a/.."))).refuses(
+        409,
+        "file_error",
+        "ends in",
+    );
+    sandbox.sh("ln -s moved /work/alias");
+    api.delete(&format!("{}&recursive=true", at("", "/work/alias/"))).json(204);
+    assert_eq!(sandbox.sh("cd /work; echo * moved/*"), "a fifo link moved new moved/x");
     if shop.is_microvm() {
         let as_nobody = |path| api.put_bytes(&format!("{}&user=nobody", at("", path)), b"x");
         as_nobody("/work/moved/x").refuses(403, "permission_denied", "/work/moved/x");
@@ -81,6 +89,7 @@ pub fn folders_travel_whole_or_fail(shop: &Workshop) {
     fs::set_permissions(source.join("run"), Permissions::from_mode(0o751)).unwrap();
     fs::set_permissions(&deep, Permissions::from_mode(0o710)).unwrap();
     symlink("../outside", source.join("link")).unwrap();
+    tool("touch", &["-d", "2001-02-03", text(&deep), text(&source.join("run"))]);
 
     let inside = |path: &str| format!("{}:{path}", sandbox.id());
     shop.client(&["cp", text(&source), &inside("/in")]).finish().ok();
@@ -88,7 +97,10 @@ pub fn folders_travel_whole_or_fail(shop: &Workshop) {
     shop.client(&["cp", &inside("/in"), text(&copy)]).finish().ok();
     tool("diff", &["-r", "--no-dereference", text(&source), text(&copy)]);
     let modes = |root| {
-        tool("sh", &["-c", "find \"$0\" -mindepth 1 -printf '%m %y %P\\0' | sort -z", text(root)])
+        tool(
+            "sh",
+            &["-c", "find \"$0\" -mindepth 1 -printf '%m %y %Ts %P\\0' | sort -z", text(root)],
+        )
     };
     assert_eq!(modes(&source), modes(&copy));
     shop.client(&["cp", text(&source.join("run")), &inside("/tmp")]).finish().ok();
@@ -108,4 +120,14 @@ pub fn folders_travel_whole_or_fail(shop: &Workshop) {
     unpack(&archive(&["run"])[..1024]).refuses(409, "file_error", "ends early");
     unpack(&archive(&["-z", "."])).refuses(409, "file_error", "uncompressed tar");
     assert_eq!(sandbox.sh("ls /out"), "x");
+
+    // What was there outlives an entry that is cut, or that a link would lead out.
+    sandbox.sh("cd /out; echo old >x/run; echo old >run; ln -s .. x/up");
+    fs::set_permissions(&source, Permissions::from_mode(0o755)).unwrap();
+    tool("mkfifo", &[text(&source.join("fifo"))]);
+    let cut = &archive(&["--no-recursion", ".", "fifo", "run"])[..3 * 512 + 5];
+    unpack(cut).refuses(409, "file_error", "run");
+    unpack(&archive(&["--transform", "s,^,up/,", "run"])).refuses(409, "file_error", "would leave");
+    let left = sandbox.sh("cd /out; echo $(cat run x/run; stat -c %a x; ls -A x)");
+    assert_eq!(left, "old old 755 run up");
 }

@@ -9,7 +9,6 @@ use warmfork_protocol::{FileTask, MAX_LISTED, MAX_PIECE_BYTES, PipeOrder};
 
 use super::Sandbox;
 use super::pipe::{self, Broken, Reader, Writer};
-use crate::error::check_range;
 use crate::launch::check_text;
 use crate::{Error, ErrorCode};
 
@@ -289,7 +288,12 @@ fn checked(path: &str) -> Result<String, Error> {
 }
 
 fn checked_mode(mode: Option<u32>) -> Result<Option<u32>, Error> {
-    check_range("the mode", mode.unwrap_or(0), 0..=PERMISSION_BITS).map(|()| mode)
+    match mode {
+        Some(mode) if mode > PERMISSION_BITS => {
+            Err(Error::invalid(format!("the mode must be 0 to {PERMISSION_BITS:o}, not {mode:o}")))
+        }
+        _ => Ok(mode),
+    }
 }
 
 fn explain(broken: Broken) -> Error {

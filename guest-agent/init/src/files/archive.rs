@@ -4,48 +4,91 @@ use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use anyhow::{Context, Result, bail, ensure};
-use tar::{Archive, Builder, Header};
+use anyhow::{Context, Result, ensure};
+use tar::{Archive, Builder, Entry, Header};
 use warmfork_protocol::MAX_PIECE_BYTES;
 
-pub fn unpack(folder: &Path, socket: &UnixStream) -> Result<()> {
-    fs::create_dir_all(folder)?;
+use super::tasks::draft_of;
+
+const LEAVES: &str = "it would leave the folder";
+
+/// A folder's mode may forbid writing, and writing changes its time, so both are set last.
+struct Folder {
+    path: PathBuf,
+    mode: u32,
+    modified: SystemTime,
+}
+
+pub fn unpack(root: &Path, socket: &UnixStream) -> Result<()> {
+    fs::create_dir_all(root)?;
+    let root = fs::canonicalize(root)?;
     let mut archive = Archive::new(BufReader::with_capacity(MAX_PIECE_BYTES, socket));
     archive.set_preserve_permissions(true);
-    // A folder's mode may forbid writing, so it comes after all that is in it.
-    let mut modes = Vec::new();
-    for entry in archive.entries()? {
+    let mut folders = Vec::new();
+    let unpacked = archive.entries()?.try_for_each(|entry| {
         let mut entry = entry.context("it is not a whole, uncompressed tar archive")?;
-        let (name, is_folder) = (entry.path()?.into_owned(), entry.header().entry_type().is_dir());
-        let target = folder.join(name.strip_prefix("/").unwrap_or(&name));
-        if is_folder {
-            modes.push((target.clone(), entry.header().mode()?));
-        }
-        match entry.unpack_in(folder) {
-            Ok(true) if is_folder => open_to_owner(&target)?,
-            Ok(true) => {}
-            Ok(false) => bail!("the entry {name:?} would leave the folder"),
-            Err(error) => {
-                if fs::metadata(&target).is_ok_and(|file| file.len() < entry.size()) {
-                    let _ = fs::remove_file(&target);
-                }
-                return Err(error).context(format!("the entry {name:?}"));
-            }
-        }
-    }
-    for (path, mode) in modes.into_iter().rev() {
-        fs::set_permissions(path, fs::Permissions::from_mode(mode))?;
-    }
+        let name = entry.path()?.into_owned();
+        let folder = unpack_entry(&mut entry, &name, &root);
+        folders.extend(folder.with_context(|| format!("the entry {name:?}"))?);
+        anyhow::Ok(())
+    });
+    let finished = folders.iter().rev().try_for_each(Folder::finish);
+    unpacked.and(finished)?;
     // The reader stops at the first of the two empty blocks, or where an archive was cut.
     let after = io::copy(&mut archive.into_inner(), &mut io::sink())?;
     ensure!(after > 0, "the archive ends early");
     Ok(())
 }
 
-fn open_to_owner(folder: &Path) -> io::Result<()> {
-    fs::set_permissions(folder, fs::Permissions::from_mode(0o700))
+/// Devices and FIFOs are left out.
+fn unpack_entry(entry: &mut Entry<impl Read>, name: &Path, root: &Path) -> Result<Option<Folder>> {
+    let (target, kind) = (make_parents(root, name)?, entry.header().entry_type());
+    // The oldest format marks a folder only by its name.
+    if kind.is_dir() || kind.is_file() && entry.path_bytes().ends_with(b"/") {
+        let (mode, seconds) = (entry.header().mode()?, entry.header().mtime()?);
+        let modified = UNIX_EPOCH.checked_add(Duration::from_secs(seconds));
+        let modified = modified.context("its time is out of range")?;
+        let path = make_folder(root, &target)?;
+        fs::set_permissions(&path, fs::Permissions::from_mode(mode | 0o700))?;
+        return Ok(Some(Folder { path, mode, modified }));
+    }
+    ensure!(target != root, "it has no name");
+    if kind.is_file() || kind.is_contiguous() || kind.is_gnu_sparse() {
+        let draft = draft_of(&target);
+        let written = entry.unpack(&draft).and_then(|_| fs::rename(&draft, &target));
+        written.inspect_err(|_| drop(fs::remove_file(&draft)))?;
+    } else if kind.is_symlink() || kind.is_hard_link() {
+        entry.unpack_in(root)?;
+    }
+    Ok(None)
+}
+
+/// Gives where `name` lies below `root`.
+fn make_parents(root: &Path, name: &Path) -> Result<PathBuf> {
+    ensure!(name.components().all(|part| part != Component::ParentDir), LEAVES);
+    let mut parts = name.components().filter(|part| matches!(part, Component::Normal(_)));
+    parts.try_fold(root.to_owned(), |parent, part| Ok(make_folder(root, &parent)?.join(part)))
+}
+
+/// Gives its path with no link in it.
+fn make_folder(root: &Path, path: &Path) -> Result<PathBuf> {
+    if !path.is_dir() {
+        fs::create_dir(path)?;
+    }
+    let path = fs::canonicalize(path)?;
+    ensure!(path.starts_with(root), LEAVES);
+    Ok(path)
+}
+
+impl Folder {
+    fn finish(&self) -> Result<()> {
+        let folder = File::open(&self.path)?;
+        folder.set_modified(self.modified)?;
+        Ok(folder.set_permissions(fs::Permissions::from_mode(self.mode))?)
+    }
 }
 
 pub fn pack(folder: &Path, socket: &UnixStream) -> Result<()> {

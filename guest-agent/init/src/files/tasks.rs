@@ -4,7 +4,7 @@ use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, BufReader, BufWriter, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -47,7 +47,7 @@ fn upload(path: &Path, mode: Option<u32>, socket: &UnixStream) -> Result<()> {
         rustix::fs::access(&target, rustix::fs::Access::WRITE_OK).map_err(io::Error::from)?;
     }
     target.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let draft = target.with_file_name(format!(".warmfork-upload-{}", std::process::id()));
+    let draft = draft_of(&target);
     let _ = fs::remove_file(&draft);
     let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
     let mut fill = || -> Result<()> {
@@ -67,6 +67,11 @@ fn upload(path: &Path, mode: Option<u32>, socket: &UnixStream) -> Result<()> {
     };
     fill().inspect_err(|_| drop(fs::remove_file(&draft)))?;
     describe(path, socket)
+}
+
+/// Where a file is written until it is whole.
+pub fn draft_of(target: &Path) -> PathBuf {
+    target.with_file_name(format!(".warmfork-upload-{}", std::process::id()))
 }
 
 /// Keeps `io::copy` to whole reads: its splices move a page at a time from a socket.
@@ -139,8 +144,11 @@ fn rename(from: &Path, to: &Path, socket: &UnixStream) -> Result<()> {
 }
 
 fn remove(path: &Path, is_recursive: bool) -> Result<()> {
+    // With a last `/`, a link would be followed.
+    let path = path.components().as_path();
     let is_folder = fs::symlink_metadata(path)?.is_dir();
     ensure!(!is_folder || fs::canonicalize(path)? != Path::new("/"), "it is the root");
+    ensure!(path.file_name().is_some(), "it ends in `.` or `..`");
     Ok(match (is_folder, is_recursive) {
         (true, true) => fs::remove_dir_all(path),
         (true, false) => fs::remove_dir(path),
