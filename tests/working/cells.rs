@@ -1,5 +1,5 @@
 use serde_json::json;
-use warmfork_tests::{assert_fields, eventually, size};
+use warmfork_tests::{assert_fields, eventually, scaled, size};
 
 use crate::building::Workshop;
 
@@ -25,11 +25,25 @@ pub fn every_cell_gets_one_reply_and_keeps_its_variables(shop: &Workshop) {
         .post("cells", json!({"code": "display(Picture(), Picture())", "max_output_bytes": 70}));
     assert_fields!(cut.json(200), {"images": [picture], "truncated_fields": ["displays"]});
 
-    std::thread::scope(|scope| {
-        let endless = scope.spawn(|| cell("open('/tmp/begun', 'w').close()\nwhile True: pass"));
-        eventually("it runs", || sandbox.get("files/stat?path=/tmp/begun").status == 200);
-        sandbox.post("interrupt", json!({})).json(204);
-        assert_fields!(endless.join().unwrap(), {"outcome": "exception", "error": "KeyboardInterrupt: "});
-    });
+    let interrupted = |code: &str| {
+        let code = format!("import os, time\nopen('/tmp/begun', 'w').close()\n{code}");
+        std::thread::scope(|scope| {
+            let running = scope.spawn(|| cell(&code));
+            eventually("it runs", || sandbox.get("files/stat?path=/tmp/begun").status == 200);
+            sandbox.sh("rm /tmp/begun");
+            sandbox.post("interrupt", json!({})).json(204);
+            running.join().unwrap()
+        })
+    };
+    // The last is deaf for longer than a timeout would wait, as a long call into C is.
+    let deaf = format!(
+        "import signal as s; old = s.pthread_sigmask(s.SIG_BLOCK, s.valid_signals())\n\
+         while not s.sigpending(): time.sleep(0.01)\n\
+         time.sleep({}); s.pthread_sigmask(s.SIG_SETMASK, old)",
+        scaled(1) + 2
+    );
+    for code in ["while True: pass", "os.system('sleep 6000'); time.sleep(6000)", &deaf] {
+        assert_fields!(interrupted(code), {"outcome": "exception", "error": "KeyboardInterrupt: "});
+    }
     assert_fields!(cell("count"), {"result": rounds.to_string()});
 }

@@ -4,6 +4,7 @@
 //! interrupt it. While that is busy, calls take the side lane and get a thread each.
 
 use std::io;
+use std::mem::replace;
 use std::os::fd::BorrowedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -23,7 +24,7 @@ use crate::runner::{DISPLAY_MODULE, Runner};
 use crate::workload::Workload;
 
 /// How many grace periods a restart may add to a call. The host waits for ten.
-const RESTART_GRACES: u32 = 7;
+const RESTART_GRACES: u32 = 6;
 const MAX_STARTUP_ERROR_BYTES: usize = 4096;
 
 #[derive(Default)]
@@ -56,8 +57,10 @@ struct Eval {
     cpu_at_start: Duration,
     /// When to interrupt it, or, once interrupted, when to give up on it.
     deadline: Instant,
+    time_limit: Instant,
     grace: Duration,
     interrupted: bool,
+    has_interrupted_subprocesses: bool,
     /// By the caller, and so it has not timed out.
     is_asked_to_stop: bool,
     /// The side lane has taken the interruption, so the interpreter's lock is not stuck.
@@ -244,12 +247,16 @@ impl Interpreter {
                 continue;
             }
             eval.deadline = now + eval.grace;
-            match (
-                std::mem::replace(&mut eval.interrupted, true),
-                runner.main_ticket == Some(*ticket),
-            ) {
+            eval.is_asked_to_stop &= now < eval.time_limit;
+            match (replace(&mut eval.interrupted, true), runner.main_ticket == Some(*ticket)) {
                 (false, true) => runner.interrupt_main_thread(),
                 (false, false) => runner.send(false, lane::INTERRUPT, *ticket, &[]),
+                // `os.system` heeds nothing until its command has ended.
+                (true, true)
+                    if !replace(&mut eval.has_interrupted_subprocesses, true)
+                        && runner.interrupt_subprocesses() => {}
+                // Its variables are worth the wait, for as long as the call may run.
+                (true, _) if eval.is_asked_to_stop => eval.deadline = eval.time_limit,
                 // One stuck thread is no reason to take the interpreter from the other calls.
                 (true, false) if eval.heard => abandoned.push(*ticket),
                 (true, _) => runner.process.job.kill(),
@@ -332,12 +339,15 @@ impl Interpreter {
 
     fn dispatch_eval(&mut self, caller: Caller, program: Program, limits: Limits) {
         let Some(runner) = &self.runner else { return };
+        let time_limit = Instant::now() + limits.timeout;
         let eval = Eval {
             capture: Capture::new(caller, limits.output_bytes),
             cpu_at_start: runner.process.job.cpu_time(),
-            deadline: Instant::now() + limits.timeout,
+            deadline: time_limit,
+            time_limit,
             grace: limits.grace,
             interrupted: false,
+            has_interrupted_subprocesses: false,
             is_asked_to_stop: false,
             heard: false,
             callback_room: (!program.context.is_empty()).then_some(MAX_CALLBACKS_IN_FLIGHT),

@@ -3,6 +3,8 @@
 use std::io;
 use std::os::fd::AsFd;
 
+use rustix::process::{Signal, getpgid};
+
 use crate::boot::AGENT_DIR;
 use crate::environment::{Environment, Surroundings};
 use crate::lane::{Broken, Lane, Message};
@@ -91,5 +93,12 @@ impl Runner {
         let pid = self.process.pid.as_raw_nonzero().get();
         // SAFETY: `tgkill` takes no pointers, and the pid is that of a child not yet reaped.
         unsafe { libc::syscall(libc::SYS_tgkill, pid, pid, INTERRUPT_SIGNAL) };
+    }
+
+    /// As Ctrl-C would, to those in its process group. Returns whether there were any.
+    pub fn interrupt_subprocesses(&self) -> bool {
+        let own = self.process.pid;
+        let group = getpgid(Some(own));
+        self.process.job.signal_those(Signal::INT, |pid| pid != own && getpgid(Some(pid)) == group)
     }
 }

@@ -286,7 +286,7 @@ def describe(ticket: int, error: BaseException) -> bytes:
         report = "".join(traceback.format_exception(type(error), error, frames))
     except Exception:
         message = report = "<unprintable>"
-    line = frames.tb_lineno if frames else getattr(error, "lineno", None)
+    line = first_own.tb_lineno if first_own else getattr(error, "lineno", None)
     texts = (type(error).__name__, 256), (message, 16 << 10), (report[-8192:], 32 << 10)
     return pack(RAISED, ticket, *(encode(*text) for text in texts), encode(str(line), 16))
 
