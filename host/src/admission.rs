@@ -37,15 +37,8 @@ struct Waiter<'a>(&'a AtomicUsize);
 impl Core {
     /// Places for `count` sandboxes that may each grow to `bytes`, all or none.
     pub async fn admit(&self, count: usize, bytes: u64) -> Result<Vec<Ticket>, Error> {
-        let (admission, budget) = (&self.admission, self.config.memory_budget_mib);
-        if let Some(budget) =
-            budget.filter(|mib| count as u64 * bytes > mib.saturating_mul(1 << 20))
-        {
-            let asked = (count as u64 * bytes) >> 20;
-            return Err(Error::invalid(format!(
-                "{count} sandboxes would count as {asked} MiB, over the whole budget of {budget} MiB"
-            )));
-        }
+        self.check_budget(count, bytes)?;
+        let admission = &self.admission;
         let waiter = Waiter(&admission.waiting);
         if waiter.0.fetch_add(1, Ordering::Relaxed) >= MAX_WAITING {
             return Err(overloaded(&format!("{MAX_WAITING} requests are waiting already")));
@@ -63,6 +56,18 @@ impl Core {
             tokio::time::sleep(POLL).await;
         }
         Ok((0..count).map(|_| admission.ticket(bytes)).collect())
+    }
+
+    /// Fails if no wait would make room for them.
+    pub fn check_budget(&self, count: usize, bytes: u64) -> Result<(), Error> {
+        let (asked, budget) = (count as u64 * bytes, self.config.memory_budget_mib);
+        if asked <= in_bytes(budget, u64::MAX) {
+            return Ok(());
+        }
+        let (asked, budget) = (asked >> 20, budget.unwrap_or_default());
+        Err(Error::invalid(format!(
+            "{count} sandboxes would count as {asked} MiB, over the whole budget of {budget} MiB"
+        )))
     }
 
     /// A place that nobody is waiting for.

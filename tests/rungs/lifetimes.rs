@@ -159,6 +159,8 @@ fn what_is_misspelt_or_cannot_be_had_is_never_ignored() {
         "cpu_millicores needs a microVM",
     );
     create(json!({"idle_pause_secs": 5})).refuses(503, "unavailable", "needs a microVM");
+    create(json!({"vcpus": 1})).refuses(503, "unavailable", "vcpus needs a microVM");
+    create(json!({"vcpus": 0})).refuses(400, "invalid_argument", "vcpus");
     create(json!({"network": {"allow": ["10.0.0.0/33"]}})).refuses(
         400,
         "invalid_argument",
@@ -227,6 +229,12 @@ fn a_burst_queues_and_real_overload_is_told_to_retry() {
     eventually("the pool has all the budget", || {
         daemon.get("/v1/pools").json(200)[0]["ready"] == 2
     });
+    daemon.post("/v1/sandboxes", json!({"snapshot_tag": tag, "n": 3})).refuses(
+        400,
+        "invalid_argument",
+        "whole budget",
+    );
+    assert_fields!(daemon.get("/v1/pools").json(200)[0], {"ready": 2, "hits": 0});
     let request = json!({"snapshot_tag": tag, "memory_limit_mib": 256});
     std::thread::scope(|scope| {
         for number in 0..size(20, 200) {
@@ -243,11 +251,6 @@ fn a_burst_queues_and_real_overload_is_told_to_retry() {
         }
     });
     assert_eq!(daemon.fork_many(&tag, 2).len(), 2, "no place has leaked");
-    daemon.post("/v1/sandboxes", json!({"snapshot_tag": tag, "n": 3})).refuses(
-        400,
-        "invalid_argument",
-        "whole budget",
-    );
 
     for (flag, mib, cause) in [
         ("--memory-budget-mib", "512", "budget"),

@@ -48,6 +48,7 @@ impl Controller {
             memory_limit_bytes: fork.memory_limit_mib.map(|mib| mib << 20),
             ..Identity::default()
         };
+        core.check_budget(fork.count, identity.most_memory(&snapshot))?;
         let is_usual = !identity.keep_seeds && identity.memory_limit_bytes.is_none();
         let pooled = if is_usual { core.pools.take(&snapshot, fork.count) } else { Vec::new() };
         let (tickets, nursery) = match fork.count - pooled.len() {

@@ -139,6 +139,7 @@ impl Fork {
     pub(super) fn check(&self) -> Result<(), Error> {
         check_range("n", self.count, 1..=1000)?;
         check_range("the number of ports", self.ports.len(), 0..=MAX_PORTS)?;
+        self.vcpus.map_or(Ok(()), |vcpus| check_range("vcpus", vcpus, 1..=u32::MAX))?;
         check_env(&self.env)?;
         for (name, mib) in
             [("memory_limit_mib", self.memory_limit_mib), ("memory_mib", self.memory_mib)]
@@ -153,6 +154,16 @@ impl Fork {
     /// What each child of `snapshot` is granted. It turns a smaller size into a limit.
     pub(super) fn terms_for(&mut self, snapshot: &Snapshot) -> Result<Terms, Error> {
         let (machine, tag) = (&snapshot.summary.machine, &self.tag);
+        let rung = Rung::of(machine);
+        for (is_asked, what) in [
+            (self.vcpus.is_some(), "vcpus"),
+            (self.marks.idle_pause.is_some(), "pausing when idle"),
+        ] {
+            if is_asked && rung != Rung::MicroVm {
+                let message = format!("{what} needs a microVM, and {tag} is of the {rung} rung");
+                return Err(Error::needing(Rung::MicroVm.as_str(), message));
+            }
+        }
         let is_smaller = |name, asked: u64, has: u64| match asked <= has {
             true => Ok(asked < has),
             false => Err(Error::invalid(format!(
@@ -171,13 +182,8 @@ impl Fork {
             let limit = &mut self.resources.cpu_millicores;
             *limit = Some(limit.iter().copied().fold(1000 * vcpus, u32::min));
         }
-        let (rung, inherited) = (Rung::of(machine), Heritage::of(snapshot)?);
+        let inherited = Heritage::of(snapshot)?;
         self.resources.check(rung)?;
-        if self.marks.idle_pause.is_some() && rung != Rung::MicroVm {
-            let message =
-                format!("pausing when idle needs a microVM, and {tag} is of the {rung} rung");
-            return Err(Error::needing(Rung::MicroVm.as_str(), message));
-        }
         // forkd's clients ask by habit, so where it cannot be had they get a warning and no error.
         let gets_namespace = self.names_namespace && can_name_namespace(rung);
         let heritage = Heritage {
