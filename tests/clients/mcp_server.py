@@ -54,6 +54,16 @@ async def drive(session):
     output = await call("read_output", offset=1, **box, **cat)
     assert (output["stdout"], output["next_offset"]) == ("bc", 3)
 
+    cat = {"process_id": (await call("start_process", args=["cat"], stdin=True, **box))["id"]}
+    text, offset = "", 0
+    for half, end in (b"a\xc3", 2), (b"\xa9", 3):
+        await call("write_stdin", content_base64=base64.b64encode(half).decode(), **box, **cat)
+        while (await call("wait_process", **box, **cat))["output_end"] < end:
+            await asyncio.sleep(0.01)
+        output = await call("read_output", offset=offset, **box, **cat)
+        text, offset = text + output["stdout"], output["next_offset"]
+    assert (text, offset) == ("aé", 3)
+
     await call("delete_sandbox", **box)
     assert "sandbox_not_found" in await refusal("exec", args=["true"], **box)
     assert "sandbox_not_found" in await refusal("delete_sandbox", sandbox_id="../snapshots/" + tag)

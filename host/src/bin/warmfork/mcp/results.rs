@@ -44,7 +44,7 @@ pub fn of(reply: Response<Vec<u8>>, offset: u64) -> Result<CallToolResult> {
 }
 
 fn gather_output(lines: &[u8], mut next_offset: u64) -> Result<Value> {
-    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+    let (mut stdout, mut stderr, mut ends_in_stderr) = (Vec::new(), Vec::new(), false);
     for event in serde_json::Deserializer::from_slice(lines).into_iter::<Value>() {
         let mut event = event?;
         match event.as_object_mut().and_then(|it| it.remove("event")).unwrap_or_default().as_str() {
@@ -52,9 +52,14 @@ fn gather_output(lines: &[u8], mut next_offset: u64) -> Result<Value> {
                 let bytes = STANDARD.decode(event["data"].as_str().unwrap_or_default())?;
                 next_offset =
                     event["offset"].as_u64().unwrap_or(0).saturating_add(bytes.len() as u64);
-                if event["stream"] == "stderr" { &mut stderr } else { &mut stdout }.extend(bytes);
+                ends_in_stderr = event["stream"] == "stderr";
+                if ends_in_stderr { &mut stderr } else { &mut stdout }.extend(bytes);
             }
             Some("process") => {
+                if event["status"] == "running" {
+                    let last = if ends_in_stderr { &mut stderr } else { &mut stdout };
+                    next_offset = next_offset.saturating_sub(cut_half_character(last));
+                }
                 let [stdout, stderr] =
                     [&stdout, &stderr].map(|bytes| String::from_utf8_lossy(bytes));
                 return Ok(
@@ -65,4 +70,13 @@ fn gather_output(lines: &[u8], mut next_offset: u64) -> Result<Value> {
         }
     }
     bail!("the output was cut off")
+}
+
+/// Leaves a character whose end is yet to come for the next read. Returns how many bytes that is.
+fn cut_half_character(bytes: &mut Vec<u8>) -> u64 {
+    let tail = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+    let is_unfinished = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+    let count = if is_unfinished { tail.len() } else { 0 };
+    bytes.truncate(bytes.len() - count);
+    count as u64
 }
