@@ -101,6 +101,15 @@ pub fn a_background_process_is_found_again_and_replayed(shop: &Workshop) {
         std::iter::repeat_with(|| conversation.event()).take_while(|it| it["event"] == "output");
     assert!(output_of(&rest.collect::<Vec<_>>(), "stdout") == numbers);
 
+    // One that holds its output loses nothing to a reader who comes late.
+    let request =
+        json!({"args": ["seq", count.to_string()], "max_output_bytes": 4096, "hold_output": true});
+    let held = Process::start(&sandbox, request);
+    eventually("it has no room", || {
+        sandbox.get(&held.1).json(200)["output_end"].as_u64() > Some(4096)
+    });
+    assert!(output_of(&held.events("follow=true"), "stdout") == numbers);
+
     let sleeper = |extra: Value| {
         let mut request = json!({"args": ["sh", "-c", "setsid sleep 7001 & echo up; sleep 7002"]});
         request.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
@@ -120,6 +129,11 @@ pub fn a_background_process_is_found_again_and_replayed(shop: &Workshop) {
     eventually("only the other session is left", || sleepers() == "1");
     shop.api.delete(&format!("{}/{}", sandbox.path(), signaled.1)).json(204);
     eventually("none is left", || sleepers() == "0");
+    let leader = Process::start(&sandbox, json!({"args": ["sh", "-c", "sleep 7001 &"]}));
+    assert_fields!(leader.wait(), {"exit_code": 0});
+    eventually("its group lives on", || sleepers() == "1");
+    sandbox.post(&format!("{}/signal", leader.1), json!({"signal": "TERM"})).json(204);
+    eventually("its group has ended", || sleepers() == "0");
     sandbox.get(&signaled.1).refuses(404, "process_not_found", "not found");
     sandbox.post("processes", json!({"args": ["nonesuch"]})).refuses(
         422,
@@ -139,6 +153,9 @@ pub fn a_terminal_is_resized_and_interrupted(shop: &Workshop) {
     shell.write("", "\x03");
     shell.write("", "exit $?\n");
     assert_fields!(shell.wait(), {"exit_code": 130, "pty": true});
+    let cat = Process::start(&sandbox, json!({"args": ["cat"], "pty": {"rows": 24, "cols": 80}}));
+    cat.write("close=true", "half a line");
+    assert_fields!(cat.wait(), {"exit_code": 0});
 
     let driver = concat!(env!("CARGO_MANIFEST_DIR"), "/clients/terminal.py");
     let mut command = std::process::Command::new("python3");
@@ -146,4 +163,6 @@ pub fn a_terminal_is_resized_and_interrupted(shop: &Workshop) {
     command.env("WARMFORK_URL", shop.api.url()).finish().ok();
     let piped = shop.client(&["shell", sandbox.id(), "sh", "-c", "cat; echo out; exit 4"]).finish();
     assert_eq!((piped.status, piped.stdout.as_str()), (Some(4), "out\n"));
+    let flood = shop.client(&["shell", sandbox.id(), "head", "-c", "3000000", "/dev/zero"]);
+    assert_eq!({ flood }.finish().ok().len(), 3_000_000);
 }

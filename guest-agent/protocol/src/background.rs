@@ -21,6 +21,8 @@ pub struct Start {
     pub input: Input,
     pub timeout: Option<Duration>,
     pub kept_bytes: u32,
+    /// No output is dropped until a reader has asked for what follows it.
+    pub holds_output: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -27,7 +27,8 @@ impl Spawn {
     /// A program and its arguments.
     pub fn new(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let (argv, setting) = (argv.into_iter().map(Into::into).collect(), Setting::default());
-        Self(Start { argv, setting, input: Input::Empty, timeout: None, kept_bytes: 1 << 20 })
+        let (input, kept_bytes) = (Input::Empty, 1 << 20);
+        Self(Start { argv, setting, input, timeout: None, kept_bytes, holds_output: false })
     }
 
     /// Sets a variable, over the sandbox's and the image's.
@@ -66,6 +67,11 @@ impl Spawn {
     /// How much of the end of its output is kept, up to 16 MiB. The default is 1 MiB.
     pub fn output_bytes(self, bytes: usize) -> Self {
         Self(Start { kept_bytes: bytes.try_into().unwrap_or(u32::MAX), ..self.0 })
+    }
+
+    /// Drops no output that has not been read. As at a pipe, it waits while too much is unread.
+    pub fn hold_output(self, holds_output: bool) -> Self {
+        Self(Start { holds_output, ..self.0 })
     }
 }
 

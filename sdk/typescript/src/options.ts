@@ -125,6 +125,8 @@ export interface SpawnOptions extends CommandOptions, Idempotent {
   /** Keeps its input open. */
   stdin?: boolean;
   pty?: { rows: number; cols: number };
+  /** It waits for a reader, as at a pipe, and none of its output is dropped. */
+  holdOutput?: boolean;
 }
 
 export interface CellOptions extends Bounded, Streamed, Callbacks {}

@@ -30,7 +30,11 @@ impl Log {
     }
 
     pub fn is_overfull(&self) -> bool {
-        (self.end - self.kept().start) as usize > self.capacity
+        (self.end - self.kept().start) as usize > self.capacity || self.is_too_fine()
+    }
+
+    fn is_too_fine(&self) -> bool {
+        PIECE_OVERHEAD * self.pieces.len() > self.capacity + JOINED_BYTES
     }
 
     pub fn push(&mut self, stream: Stream, bytes: &[u8]) {
@@ -48,9 +52,7 @@ impl Log {
         let start = self.end.saturating_sub(self.capacity as u64).min(unread);
         while let Some(first) = self.pieces.front() {
             let first_end = first.offset + first.bytes.len() as u64;
-            let is_too_fine = PIECE_OVERHEAD * self.pieces.len() > self.capacity + JOINED_BYTES
-                && first_end <= unread;
-            if first_end > start && !is_too_fine {
+            if first_end > start && !(self.is_too_fine() && first_end <= unread) {
                 break;
             }
             self.pieces.pop_front();

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::process::{Pid, Signal, getpgid, kill_process, kill_process_group};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 use warmfork_protocol::{Ending, Input, ProcessId, ProcessState, Reply, Start, Window};
@@ -38,6 +38,7 @@ pub struct Task {
     /// A pipe, or the terminal's master.
     input: Option<OwnedFd>,
     has_terminal: bool,
+    is_in_mid_line: bool,
     feed: Feed,
     /// Waits for the feed to empty.
     closer: Option<Caller>,
@@ -46,6 +47,8 @@ pub struct Task {
     watchers: Vec<Watcher>,
     /// Where the latest reader is, and until when it is waited for.
     reader: Option<(u64, Instant)>,
+    /// From where output is kept, however long it takes a reader to come.
+    held: Option<u64>,
 }
 
 struct Watcher {
@@ -93,12 +96,14 @@ impl Task {
             log: Log::new(start.kept_bytes as usize),
             input,
             has_terminal: matches!(start.input, Input::Terminal(_)),
+            is_in_mid_line: false,
             feed: Feed::default(),
             closer: None,
             deadline: start.timeout.map(|timeout| Instant::now() + timeout),
             has_timed_out: false,
             watchers: Vec::new(),
             reader: None,
+            held: start.holds_output.then_some(0),
         })
     }
 
@@ -124,19 +129,26 @@ impl Task {
         if let Some(offset) = offset.filter(|_| !wait.is_zero()) {
             self.reader = Some((offset, now + wait + READER_PATIENCE));
         }
+        let read = offset.unwrap_or(0).min(self.log.kept().end);
+        self.held = self.held.map(|held| held.max(read));
         self.watchers.push(Watcher { caller, offset, until: now + wait });
     }
 
     pub fn write(&mut self, caller: Caller, bytes: Vec<u8>) -> io::Result<()> {
         self.input.as_ref().filter(|_| self.closer.is_none()).ok_or(Errno::PIPE)?;
         (!self.feed.is_full()).then_some(()).ok_or(Errno::AGAIN)?;
+        self.is_in_mid_line = !matches!(bytes.last(), Some(b'\n' | b'\r' | &END_OF_INPUT));
         self.feed.push(caller, bytes);
         Ok(())
     }
 
     pub fn close_input(&mut self, caller: Caller) {
         match self.has_terminal && self.input.is_some() {
-            true => self.feed.push(caller, vec![END_OF_INPUT]),
+            true => {
+                // In the middle of a line, the first only hands that line over.
+                let count = if std::mem::take(&mut self.is_in_mid_line) { 2 } else { 1 };
+                self.feed.push(caller, vec![END_OF_INPUT; count]);
+            }
             false => self.closer = Some(caller),
         }
     }
@@ -145,7 +157,10 @@ impl Task {
         match Signal::from_named_raw(number).ok_or(Errno::INVAL)? {
             Signal::KILL => self.process.job.kill(),
             // Its pid may be another's by now.
-            _ if self.ending.is_some() => {}
+            signal if self.ending.is_some() => {
+                let is_in_group = |pid| getpgid(Some(pid)) == Ok(self.process.pid);
+                self.process.job.signal_those(signal, is_in_group);
+            }
             // It has no group of its own until it has run.
             signal => kill_process_group(self.process.pid, signal)
                 .or_else(|_| kill_process(self.process.pid, signal))?,
@@ -205,6 +220,7 @@ impl Task {
         }
         self.reader.take_if(|(_, until)| now >= *until);
         let unread = self.reader.map_or(u64::MAX, |(offset, _)| offset);
+        let unread = unread.min(self.held.unwrap_or(u64::MAX));
         self.log.trim(unread);
         if !self.log.is_overfull() {
             self.keep_output();

@@ -135,11 +135,16 @@ impl Job {
     pub fn kill(&self) {
         // Kernels before 5.14 have no `cgroup.kill`.
         if fs::write(self.path.join("cgroup.kill"), "1").is_err() {
-            let members = self.read("cgroup.procs");
-            for pid in members.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)) {
+            for pid in self.members() {
                 let _ = kill_process(pid, Signal::KILL);
             }
         }
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = Pid> {
+        let text = self.read("cgroup.procs");
+        let pids = text.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?));
+        pids.collect::<Vec<_>>().into_iter()
     }
 
     fn read(&self, name: &str) -> String {

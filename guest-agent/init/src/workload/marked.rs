@@ -147,7 +147,7 @@ impl Job {
         }
     }
 
-    fn members(&self) -> impl Iterator<Item = Pid> {
+    pub fn members(&self) -> impl Iterator<Item = Pid> {
         let is_first = |pid| self.account.first.get() == Some(pid);
         processes()
             .into_iter()

@@ -11,7 +11,7 @@ use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rustix::process::{Pid, WaitOptions, wait};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 
 pub enum Workload {
     Cgroups(cgroup::Workload),
@@ -140,5 +140,12 @@ impl Job {
 
     pub fn kill(&self) {
         either!(self, job => job.kill());
+    }
+
+    /// Returns whether any of its processes was chosen.
+    pub fn signal_those(&self, signal: Signal, is_chosen: impl Fn(Pid) -> bool) -> bool {
+        let mut members: Vec<_> = either!(self, job => job.members().collect());
+        members.retain(|pid| is_chosen(*pid) && kill_process(*pid, signal).is_ok());
+        !members.is_empty()
     }
 }

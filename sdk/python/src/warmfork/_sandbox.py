@@ -118,11 +118,16 @@ class BaseSandbox(Remote[Mode], Generic[Mode, ProcessT]):
         env: Mapping[str, str] | None = None,
         timeout_secs: int | None = None,
         max_output_bytes: int | None = None,
+        hold_output: bool = False,
         idempotency_key: str | None = None,
     ) -> ProcessT:
-        """Starts a background process. `stdin` keeps its input open; `pty` is (rows, columns)."""
+        """Starts a background process. `stdin` keeps its input open; `pty` is (rows, columns).
+
+        With `hold_output` it waits for a reader, as at a pipe, and none of its output is dropped.
+        """
         body = given(args=arguments(command), user=user, workdir=workdir, env=env)
         body |= given(timeout_secs=timeout_secs, max_output_bytes=max_output_bytes)
+        body |= given(hold_output=hold_output or None)
         body |= given(stdin=stdin or None, pty=pty and {"rows": pty[0], "cols": pty[1]})
         path = f"{self._path}/processes"
         return self._process(await self._session.create(path, body, idempotency_key))

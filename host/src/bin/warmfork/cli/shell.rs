@@ -53,7 +53,7 @@ impl Arguments {
         let (has_terminal, kind) = (io::stdin().is_terminal(), std::env::var("TERM").ok());
         let request = json!({
             "args": argv, "user": self.user, "workdir": self.workdir, "stdin": true,
-            "pty": has_terminal.then(window),
+            "hold_output": true, "pty": has_terminal.then(window),
             "env": kind.filter(|_| has_terminal).map(|kind| json!({"TERM": kind})),
         });
         let route = format!("/v1/sandboxes/{}/processes", escape(&self.id));

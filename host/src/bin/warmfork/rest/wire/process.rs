@@ -31,6 +31,9 @@ pub struct StartProcess {
     timeout_secs: Option<u64>,
     /// How much of the end of its output is kept. The default is 1 MiB, and the most is 16 MiB.
     max_output_bytes: Option<usize>,
+    /// Drops no output that has not been read: the process waits, as at a pipe.
+    #[serde(default)]
+    hold_output: bool,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -48,6 +51,7 @@ impl From<StartProcess> for Spawn {
         spawn =
             request.timeout_secs.map(Duration::from_secs).into_iter().fold(spawn, Self::timeout);
         spawn = request.max_output_bytes.into_iter().fold(spawn, Self::output_bytes);
+        spawn = spawn.hold_output(request.hold_output);
         match (request.pty, request.stdin) {
             (Some(Window { rows, cols }), _) => spawn.terminal(rows, cols),
             (None, true) => spawn.open_stdin(),
