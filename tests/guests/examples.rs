@@ -28,6 +28,7 @@ fn sdk_python() -> String {
 fn run_workload(world: &World, name: &str, tag: &str) {
     let mut workload = Command::new(sdk_python());
     workload.args(["sdk/workloads.py", name, tag]).env_remove("WARMFORK_TOKEN");
+    workload.env("WARMFORK_DATA_DIR", world.data_dir());
     assert_eq!(workload.env("WARMFORK_URL", world.daemon().url()).finish().ok(), "all checked\n");
 }
 

@@ -3,7 +3,8 @@
     workloads.py analysis|rollouts|postgres [TAG]
 
 TAG, or else WARMFORK_TEST_TAG, is the snapshot that the workload's module asks for. The daemon at
-WARMFORK_URL must be on this host. Each step is named on stderr as it begins.
+WARMFORK_URL must be on this host. `analysis` and `postgres` also run WARMFORK_BIN on its
+WARMFORK_DATA_DIR. Each step is named on stderr as it begins.
 """
 
 import importlib

@@ -25,6 +25,7 @@ from . import (
     size,
     step,
 )
+from .runner import Runner
 
 # Of about 100 bytes each. In every ten, `units` is 1 to 9 and then missing.
 ROWS = size(5_000, 50_000, 2_000_000)
@@ -42,7 +43,7 @@ plt.show()"""
 
 
 def run(tag: str, labels: Labels) -> None:
-    with Client() as client, tempfile.TemporaryDirectory() as folder:
+    with Runner() as runner, Client(runner.url) as client, tempfile.TemporaryDirectory() as folder:
         step("create a chat's sandbox, twice under one key")
         chat, again = (
             client.fork(tag, labels=labels, ttl_secs=TTL, idempotency_key=labels["run"])
@@ -58,8 +59,9 @@ def run(tag: str, labels: Labels) -> None:
         with client.fork(tag, labels=labels, memory_limit_mib=256) as other:
             survive_a_lack_of_memory(other)
         with best_of_four(client, chat, labels) as best:
-            sleep_and_wake(best)
+            sleep_and_wake(best, runner)
             export(best, Path(folder))
+        assert_equal(client.sandboxes(labels), [])
 
 
 def value(sandbox: Sandbox, code: str) -> Any:
@@ -130,10 +132,12 @@ def best_of_four(client: Client, chat: Sandbox, labels: Labels) -> Sandbox:
     return best
 
 
-def sleep_and_wake(chat: Sandbox) -> None:
+def sleep_and_wake(chat: Sandbox, runner: Runner) -> None:
     step("pause while the user is away")
     chat.update(idle_pause_secs=3)
     eventually("it is paused", lambda: chat.refresh().status == "paused")
+    step("restart the daemon, as an upgrade does")
+    runner.restart()
     # Long enough that a clock which had stood still would show.
     time.sleep(size(3, 10, 120))
     step("wake on the next call")

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import statistics
+import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pg8000.native import Connection, DatabaseError  # type: ignore[import-untyped]
@@ -25,6 +28,7 @@ from . import (
     size,
     step,
 )
+from .runner import Runner
 
 PORT = 5432
 # Of about 1 KB each.
@@ -50,29 +54,46 @@ class Report(NamedTuple):
 
 
 def run(tag: str, labels: Labels) -> None:
-    with Client() as client:
-        seeded = migrate(client, tag, labels)
+    with tempfile.TemporaryDirectory(dir=os.environ["WARMFORK_TEST_DIR"]) as folder:
+        pack, runner = f"{folder}/seeded.pack", Runner(Path(folder) / "data")
+        with Client() as client:
+            seeded = migrate(client, tag, labels)
+            step("export it, and import it on another runner")
+            Runner().command("pack", seeded, "-o", pack)
+            client.delete_snapshot(seeded)
+        runner.command("unpack", pack)
+        with runner, Client(runner.url) as client:
+            client.update_snapshot(seeded, labels=labels)
+            run_tests(client, runner, seeded, labels)
 
-        step(f"{TESTS} tests, in {WORKERS} workers")
-        with ThreadPoolExecutor(WORKERS) as workers:
-            reports = list(workers.map(lambda n: test(client, seeded, labels, n), range(TESTS)))
-        assert_all_differ([report.uuid for report in reports])
-        for name, half in (("first", reports[: TESTS // 2]), ("second", reports[TESTS // 2 :])):
-            median = statistics.median(report.seconds_to_first_query for report in half)
-            step(f"to the first query, in the {name} half: {median:.3f} s")
-        assert_equal(client.sandboxes(labels), [])
 
-        step("the failed test's branch has its changes, and the seed has none")
-        [kept] = [report.kept_as for report in reports if report.kept_as]
-        inspect(client, kept, labels, [f"only_{FAILING_TEST}", f"test {FAILING_TEST}"], ROWS + 1)
-        inspect(client, seeded, labels, [None, None], ROWS)
+def run_tests(client: Client, runner: Runner, seeded: str, labels: Labels) -> None:
+    imported = runner.stored_files()
+    step(f"{TESTS} tests, in {WORKERS} workers")
+    with ThreadPoolExecutor(WORKERS) as workers:
+        reports = list(workers.map(lambda n: test(client, seeded, labels, n), range(TESTS)))
+    assert_all_differ([report.uuid for report in reports])
+    for name, half in (("first", reports[: TESTS // 2]), ("second", reports[TESTS // 2 :])):
+        median = statistics.median(report.seconds_to_first_query for report in half)
+        step(f"to the first query, in the {name} half: {median:.3f} s")
+    assert_equal(client.sandboxes(labels), [])
 
-        step("a cancelled job leaves everything to its time to live")
-        client.fork_many(seeded, WORKERS, labels=labels, ttl_secs=SCALE)
-        for snapshot in (kept, seeded):
-            client.update_snapshot(snapshot, ttl_secs=1)
-        eventually("no sandbox is left", lambda: not client.sandboxes(labels))
-        eventually("no snapshot is left", lambda: not client.snapshots(labels))
+    step("the failed test's branch has its changes, and the seed has none")
+    [kept] = [report.kept_as for report in reports if report.kept_as]
+    inspect(client, kept, labels, [f"only_{FAILING_TEST}", f"test {FAILING_TEST}"], ROWS + 1)
+    inspect(client, seeded, labels, [None, None], ROWS)
+
+    step("the files that were imported are as they were")
+    # Compaction may have replaced a small layer.
+    left = {name: state for name, state in runner.stored_files().items() if name in imported}
+    assert left and left.items() <= imported.items(), (imported, left)
+
+    step("a cancelled job leaves everything to its time to live")
+    client.fork_many(seeded, WORKERS, labels=labels, ttl_secs=SCALE)
+    for snapshot in (kept, seeded):
+        client.update_snapshot(snapshot, ttl_secs=1)
+    eventually("no sandbox is left", lambda: not client.sandboxes(labels))
+    eventually("no snapshot is left", lambda: not client.snapshots(labels))
 
 
 @contextmanager
