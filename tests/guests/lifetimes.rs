@@ -88,6 +88,19 @@ pub fn limits_hold_and_children_inherit_them(world: &World) {
     world.delete_snapshots(&[&tag]);
 }
 
+pub fn a_limited_disk_is_no_faster_than_its_limits(world: &World) {
+    // Each is six seconds' worth. A slow host only adds to that.
+    for (limits, blocks) in [
+        (json!({"disk_bytes_per_sec": 256 << 10}), "bs=64k count=24"),
+        (json!({"disk_ops_per_sec": 10}), "bs=4k count=60"),
+    ] {
+        let sandbox = fork(world, json!({"limits": limits}));
+        let begun = std::time::Instant::now();
+        sandbox.sh(&format!("dd if=/dev/zero of=/written oflag=direct {blocks}"));
+        assert!(begun.elapsed().as_secs() >= 4, "{limits} let it through in {:?}", begun.elapsed());
+    }
+}
+
 pub fn streams_go_on_through_branches(world: &World) {
     let source = fork(world, json!({"ports": [7000]}));
     serve_echo(&source, "127.0.0.1", "7000");

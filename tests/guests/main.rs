@@ -183,6 +183,7 @@ const TESTS: &[Test] = tests![
         an_idle_sandbox_pauses_after_its_work_and_wakes_on_demand,
         a_secret_is_branched_only_by_leave,
         limits_hold_and_children_inherit_them,
+        a_limited_disk_is_no_faster_than_its_limits,
         streams_go_on_through_branches,
         forkds_recipes_reach_a_guest_in_its_namespace,
         a_pool_gives_renewed_guests,
