@@ -106,6 +106,13 @@ pub fn folders_travel_whole_or_fail(shop: &Workshop) {
     shop.client(&["cp", text(&source.join("run")), &inside("/tmp")]).finish().ok();
     shop.client(&["cp", &inside("/tmp/run"), text(&copy.join("empty"))]).finish().ok();
     assert_eq!(tool(copy.join("empty/run"), &[]), "ran\n");
+    // A large file is sent with its length, and one of `/proc` claims to have none.
+    let large = copy.join("large");
+    fs::write(&large, noise((1 << 20) + 1)).unwrap();
+    for file in [text(&large), "/proc/version"] {
+        shop.client(&["cp", file, &inside("/tmp/one")]).finish().ok();
+        assert_eq!(sandbox.sh("md5sum /tmp/one")[..32], tool("md5sum", &[file])[..32]);
+    }
     shop.client(&["cp", &inside("/nonesuch"), text(&copy)]).finish().fails(1, &["/nonesuch"]);
 
     let archive = |options: &[&str]| {

@@ -21,6 +21,9 @@ const HEADER_BYTES: usize = 20;
 const ACKNOWLEDGE_AFTER_BYTES: usize = 64 << 10;
 /// An emptied buffer keeps no more than this.
 const IDLE_CAPACITY: usize = 16 << 10;
+/// Or this, after a large frame: more tend to follow, and each would fault its pages in anew.
+const BUSY_CAPACITY: usize = 2 << 20;
+const LARGE_FRAME_BYTES: usize = 64 << 10;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum LinkError {
@@ -164,6 +167,7 @@ impl<Out: Serialize, In: DeserializeOwned> Link<Out, In> {
                 return Err(LinkError::Gap { expected, found: sequence });
             }
             let message = (sequence == expected).then(|| postcard::from_bytes(payload));
+            self.connection.input.is_busy = length >= LARGE_FRAME_BYTES;
             self.connection.input.consume(frame_bytes);
             if let Some(message) = message {
                 self.last_received = sequence;
@@ -203,6 +207,7 @@ impl<Out: Serialize, In: DeserializeOwned> Link<Out, In> {
 
 fn push_frame(output: &mut Buffer, sequence: u64, acknowledged: u64, payload: &[u8]) {
     let length = (payload.len() as u32).to_le_bytes();
+    output.is_busy = payload.len() >= LARGE_FRAME_BYTES;
     output.push(&[&length, &sequence.to_le_bytes(), &acknowledged.to_le_bytes(), payload]);
 }
 
@@ -215,6 +220,7 @@ fn field<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
 struct Buffer {
     bytes: Vec<u8>,
     start: usize,
+    is_busy: bool,
 }
 
 impl Buffer {
@@ -232,7 +238,7 @@ impl Buffer {
             self.bytes.drain(..std::mem::take(&mut self.start));
         }
         if self.bytes.is_empty() {
-            self.bytes.shrink_to(IDLE_CAPACITY);
+            self.bytes.shrink_to(if self.is_busy { BUSY_CAPACITY } else { IDLE_CAPACITY });
         }
     }
 }

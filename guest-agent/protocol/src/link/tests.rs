@@ -99,3 +99,15 @@ fn a_bad_frame_is_refused() {
     assert_eq!(refusal(1, 5, b"\0"), LinkError::Gap { expected: 1, found: 5 });
     assert!(matches!(refusal(2, 1, b"\x09a"), LinkError::Malformed(_)));
 }
+
+#[test]
+fn buffers_stay_large_only_while_frames_are() {
+    let (mut host, mut guest) = connected();
+    for (length, is_large) in [(LARGE_FRAME_BYTES, true), (1, false)] {
+        host.send(&"x".repeat(length));
+        assert_eq!(transfer(&mut host, &mut guest, usize::MAX).len(), 1);
+        for buffer in [&host.connection.output, &guest.connection.input] {
+            assert_eq!(buffer.bytes.capacity() > IDLE_CAPACITY, is_large);
+        }
+    }
+}

@@ -102,7 +102,7 @@ impl Daemon {
         })
     }
 
-    fn succeed(&self, request: Request<impl AsSendBody>) -> Result<Response<Body>> {
+    pub fn succeed(&self, request: Request<impl AsSendBody>) -> Result<Response<Body>> {
         let mut response = self.exchange(request)?;
         if response.status().is_success() {
             return Ok(response);

@@ -7,10 +7,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use ureq::SendBody;
-use ureq::http::Method;
+use ureq::http::header::CONTENT_LENGTH;
+use ureq::http::{Method, Request};
 
 use super::client::{Daemon, escape};
 use crate::rest::wire::FileInfo;
+
+/// Below this a file's stated length may be made up, as in `/proc` and `/sys`.
+const TRUSTED_LENGTH: u64 = 1 << 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -38,18 +42,22 @@ impl Arguments {
     }
 
     fn upload(&self, source: &Path, (id, path): (&str, &str)) -> Result<()> {
-        let mut file = File::open(source)?;
+        let file = File::open(source)?;
         let metadata = file.metadata()?;
         if !metadata.is_dir() {
             let is_folder = path.ends_with('/') || self.is_folder((id, path)).unwrap_or(false);
             let name = source.file_name().filter(|_| is_folder).map(|name| name.to_string_lossy());
             let path = name.map_or(path.into(), |name| format!("{path}/{name}"));
             let mode = metadata.permissions().mode() & 0o7777;
-            let target = format!("{}&mode={mode:o}", self.route("", (id, &path)));
-            return self
-                .daemon
-                .open(Method::PUT, &target, SendBody::from_reader(&mut file))
-                .map(drop);
+            let request = Request::put(format!("{}&mode={mode:o}", self.route("", (id, &path))));
+            // With no length it goes in chunks of 10 KiB, which cost the daemon far more.
+            let request = match metadata.len() {
+                ..TRUSTED_LENGTH => request.body(SendBody::from_owned_reader(file)),
+                length => request
+                    .header(CONTENT_LENGTH, length)
+                    .body(SendBody::from_owned_reader(Exact(file.take(length)))),
+            };
+            return self.daemon.succeed(request?).map(drop);
         }
         let (mut reader, writer) = io::pipe()?;
         let source = source.to_owned();
@@ -117,4 +125,16 @@ fn unpack(bytes: impl Read, folder: &Path) -> Result<()> {
     archive.unpack(folder)?;
     ensure!(io::copy(&mut archive.into_inner(), &mut io::sink())? > 0, "the archive ends early");
     Ok(())
+}
+
+/// Fails where a file ends before its length, which would otherwise be waited for without end.
+struct Exact(io::Take<File>);
+
+impl Read for Exact {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self.0.read(buffer)? {
+            0 if self.0.limit() > 0 => Err(io::Error::other("the file shrank while it was read")),
+            count => Ok(count),
+        }
+    }
 }
