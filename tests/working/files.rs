@@ -21,6 +21,19 @@ pub fn files_keep_their_bytes_modes_and_names(shop: &Workshop) {
     assert!(read.bytes == bytes && read.header("warmfork-mode") == Some("4750"));
     assert_fields!(sandbox.exec(&["stat", "-c", "%a %s", &path]), {"stdout": format!("4750 {}\n", bytes.len())});
 
+    // Uploads at once keep apart, although one of them is refused.
+    let pieces = bytes.chunks(bytes.len() / 8).enumerate();
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert!(api.put_bytes(&at("", "/work"), &bytes).status == 409));
+        for (number, piece) in pieces {
+            scope.spawn(move || {
+                let route = at("", &format!("/tmp/{number}"));
+                api.put_bytes(&route, piece).json(200);
+                assert!(api.get(&route).bytes == piece, "upload {number} differs");
+            });
+        }
+    });
+
     // An upload that is given up leaves the old file, and no draft.
     let mut half = std::net::TcpStream::connect(&api.address).unwrap();
     write!(half, "PUT {} HTTP/1.1\r\nHost: x\r\nContent-Length: 9999999\r\n\r\n", at("", &path))

@@ -1,12 +1,13 @@
 //! The agent's end of the link to the host, over vsock or one Unix socket.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::{io, mem};
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType};
 use warmfork_protocol::{
-    Call, CallId, Incoming, Link, MAX_CALL_BYTES, Reply, Request, Response, VSOCK_PORT,
+    Bypass, Call, CallId, Incoming, Link, MAX_CALL_BYTES, Reply, Request, Response, VSOCK_PORT,
 };
 
 const LARGE_READ_BYTES: usize = 256 << 10;
@@ -24,6 +25,8 @@ pub struct Host {
     connection: Option<OwnedFd>,
     link: Link<Response, Call>,
     buffer: Box<[u8]>,
+    /// Those whose orders are yet to come.
+    bypasses: Vec<Bypass>,
 }
 
 impl Host {
@@ -34,7 +37,8 @@ impl Host {
     /// With no listener, so that the end of `connection` is final.
     pub fn over(connection: Option<OwnedFd>) -> Self {
         let buffer = vec![0; 64 << 10].into_boxed_slice();
-        Self { listener: None, connection, link: Link::new(MAX_CALL_BYTES), buffer }
+        let link = Link::new(MAX_CALL_BYTES);
+        Self { listener: None, connection, link, buffer, bypasses: Vec::new() }
     }
 
     pub fn is_gone(&self) -> bool {
@@ -66,10 +70,11 @@ impl Host {
     pub fn receive(&mut self) -> Vec<(Caller, Request)> {
         let mut calls = Vec::new();
         let Some(connection) = &self.connection else { return calls };
-        match net::recv(connection, &mut self.buffer[..], RecvFlags::empty()) {
-            Err(Errno::AGAIN) => {}
+        match Bypass::receive(connection, &mut self.buffer) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Ok((0, _)) | Err(_) => self.disconnect(),
-            Ok((length, _)) => {
+            Ok((length, bypass)) => {
+                self.bypasses.extend(bypass);
                 self.link.feed(&self.buffer[..length]);
                 if length == self.buffer.len() && length < LARGE_READ_BYTES {
                     self.buffer = vec![0; LARGE_READ_BYTES].into_boxed_slice();
@@ -89,6 +94,11 @@ impl Host {
                 }
             }
         }
+    }
+
+    pub fn take_bypass(&mut self, id: u64) -> io::Result<UnixStream> {
+        let found = self.bypasses.extract_if(.., |bypass| bypass.id == id).next();
+        found.map(|bypass| bypass.socket).ok_or_else(|| Errno::MFILE.into())
     }
 
     pub fn session(&self) -> Option<u64> {

@@ -58,14 +58,18 @@ impl Pipes {
         order: PipeOrder,
         (environment, workload, host): (&Environment, &mut Workload, &mut Host),
     ) {
+        let mut start = |task, user, bypass| {
+            let surroundings = environment.surroundings(&Setting { user, ..Setting::default() })?;
+            files::start(&task, bypass, &surroundings, workload)
+        };
         let obeyed = match (order, self.open.get_mut(&id)) {
-            (PipeOrder::OpenFiles { task, user }, _) => environment
-                .surroundings(&Setting { user, ..Setting::default() })
-                .and_then(|surroundings| files::start(&task, &surroundings, workload))
-                .map(|(worker, socket)| {
-                    self.open.insert(id, Pipe::new(socket, FarEnd::Working(worker.pid)));
-                    self.workers.push(worker);
-                }),
+            (PipeOrder::OpenFiles { task, user }, _) => {
+                start(task, user, None).map(|started| self.adopt(id, started))
+            }
+            (PipeOrder::OpenBypassed { task, user, bypass }, _) => host
+                .take_bypass(bypass)
+                .and_then(|bypass| start(task, user, Some(bypass)))
+                .map(|started| self.adopt(id, started)),
             (PipeOrder::OpenPort(port), _) => {
                 match Pipe::to(caller, (Ipv4Addr::LOCALHOST, port).into()) {
                     Ok(pipe) => return drop(self.open.insert(id, pipe)),
@@ -84,6 +88,11 @@ impl Pipes {
             }
         };
         host.reply(caller, obeyed.map_or_else(|error| refusal(&error), |()| Reply::Done));
+    }
+
+    fn adopt(&mut self, id: PipeId, (worker, socket): (Process, OwnedFd)) {
+        self.open.insert(id, Pipe::new(socket, FarEnd::Working(worker.pid)));
+        self.workers.push(worker);
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {

@@ -6,6 +6,7 @@
 //! one other [`Reply`]. Outside a VM the connection is a Unix socket that a [`parent`] is handed.
 
 mod background;
+mod bypass;
 mod channel;
 mod edit;
 mod link;
@@ -15,6 +16,7 @@ mod pipe;
 mod walk;
 
 pub use background::*;
+pub use bypass::Bypass;
 pub use channel::{Channel, MAX_DESCRIPTORS};
 pub use edit::{Change, EDIT_BATCH_BYTES, Edit, next_batch};
 pub use link::{Incoming, Link, LinkError};

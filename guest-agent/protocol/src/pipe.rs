@@ -24,6 +24,8 @@ pub enum PipeOrder {
     Read,
     /// Gives up whatever was not finished.
     Close,
+    /// Like `OpenFiles`, but the task first reads the [`crate::Bypass`] of this id to its end.
+    OpenBypassed { task: FileTask, user: Option<String>, bypass: u64 },
 }
 
 /// What it has to tell is read from its pipe: [`FileInfo`] in postcard, unless noted.

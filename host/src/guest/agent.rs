@@ -4,7 +4,7 @@
 //! lost, so calls in flight never notice a snapshot. Nothing that the guest sends is believed: a
 //! call gets at most its output limit and one ending, and a broken frame ends the guest.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -14,7 +14,7 @@ use tokio::net::UnixStream;
 use tokio::sync::{Mutex, MutexGuard, Notify, mpsc, oneshot, watch};
 use warmfork_net::Network;
 use warmfork_protocol::{
-    Call, CallId, Incoming, Link, LinkError, MAX_CALLBACKS_IN_FLIGHT, MAX_REPLY_BYTES,
+    Bypass, Call, CallId, Incoming, Link, LinkError, MAX_CALLBACKS_IN_FLIGHT, MAX_REPLY_BYTES,
     NETWORK_VSOCK_PORT, PipeOrder, Reply, Request, Response,
 };
 use warmfork_vmm::Vm;
@@ -68,6 +68,7 @@ struct Pending {
     room: [usize; 4],
     /// How many more callbacks may await their answers.
     callback_room: usize,
+    bypass: Option<Bypass>,
 }
 
 /// Keeps the link from connecting. When dropped, it replaces the connection.
@@ -94,6 +95,7 @@ impl Agent {
             queue,
             pending: HashMap::new(),
             last_id: 0,
+            bypasses: VecDeque::new(),
         };
         let task_shared = shared.clone();
         tokio::spawn(async move {
@@ -107,6 +109,11 @@ impl Agent {
 
     /// The call's replies. They end without an answer only if the guest has stopped.
     pub fn send(&self, request: Request) -> Replies {
+        self.send_with(request, None)
+    }
+
+    /// Also hands over the bypass that the request names.
+    pub fn send_with(&self, request: Request, bypass: Option<Bypass>) -> Replies {
         let room = match &request {
             Request::Exec { limits, .. }
             | Request::Eval { limits, .. }
@@ -114,8 +121,12 @@ impl Agent {
             _ => 0,
         };
         let (replies, receiver) = mpsc::unbounded_channel();
-        let pending =
-            Pending { replies, room: [room as usize; 4], callback_room: MAX_CALLBACKS_IN_FLIGHT };
+        let pending = Pending {
+            replies,
+            room: [room as usize; 4],
+            callback_room: MAX_CALLBACKS_IN_FLIGHT,
+            bypass,
+        };
         let _ = self.calls.send(Outgoing::Call(request, pending));
         receiver
     }
@@ -165,6 +176,7 @@ struct Session {
     queue: mpsc::UnboundedReceiver<Outgoing>,
     pending: HashMap<CallId, Pending>,
     last_id: CallId,
+    bypasses: VecDeque<Bypass>,
 }
 
 enum Ended {
@@ -251,13 +263,14 @@ impl Session {
         }
     }
 
-    fn begin(&mut self, request: Request, pending: Pending) {
+    fn begin(&mut self, request: Request, mut pending: Pending) {
         // Even if nobody waits for it any more, or the guest would stay frozen, or keep a pipe.
         let is_owed = matches!(request, Request::Thaw | Request::Pipe(_, PipeOrder::Close));
         if !pending.replies.is_closed() || is_owed {
             self.pending.retain(|_, earlier| !earlier.replies.is_closed());
             self.last_id += 1;
             self.link.send(&Call { id: self.last_id, request });
+            self.bypasses.extend(pending.bypass.take());
             self.pending.insert(self.last_id, pending);
         }
     }
@@ -268,7 +281,8 @@ impl Session {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),
             other => other,
         };
-        if !self.link.output().is_empty() {
+        self.hand_over_bypasses(stream);
+        if !self.link.output().is_empty() && self.bypasses.is_empty() {
             self.link.mark_written(unless_blocked(stream.try_write(self.link.output()))?);
         }
         let count = unless_blocked(stream.try_read(buffer))?;
@@ -277,6 +291,19 @@ impl Session {
             buffer.resize(LARGE_READ_BYTES, 0);
         }
         Ok(())
+    }
+
+    /// Each rides on the next byte, and so is there before its order.
+    fn hand_over_bypasses(&mut self, stream: &UnixStream) {
+        while let Some((bypass, byte)) = self.bypasses.front().zip(self.link.output().first()) {
+            match stream.try_io(Interest::WRITABLE, || bypass.send(stream, *byte)) {
+                Ok(()) => self.link.mark_written(1),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                // The guest refuses that one order.
+                Err(error) => tracing::warn!("cannot hand an upload's socket over: {error}"),
+            }
+            self.bypasses.pop_front();
+        }
     }
 
     fn deliver(&mut self) -> Result<(), LinkError> {

@@ -5,7 +5,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::fs::FileType;
 use rustix::io::Errno;
-use warmfork_protocol::{FileTask, MAX_LISTED, MAX_PIECE_BYTES, PipeOrder};
+use tokio::net::UnixStream;
+use warmfork_protocol::{Bypass, FileTask, MAX_LISTED, MAX_PIECE_BYTES, PipeOrder};
 
 use super::Sandbox;
 use super::pipe::{self, Broken, Reader, Writer};
@@ -164,8 +165,16 @@ impl Files {
         self.user.iter().try_for_each(|user| check_text("the user", user))?;
         let visit = self.sandbox.call().await?;
         let pace = (PIECES_IN_FLIGHT, Some(visit.live.guest.patience * PATIENCES_PER_PIECE));
-        let order = PipeOrder::OpenFiles { task, user: self.user.clone() };
-        pipe::open(visit, order, pace).await.map_err(explain)
+        let has_input = matches!(task, FileTask::Upload { .. } | FileTask::Unpack { .. });
+        let shares_kernel = visit.live.guest.enclosure.vm().is_none();
+        // If there are no descriptors to spare, the link will do.
+        let bypass = (has_input && shares_kernel).then(open_bypass).flatten();
+        let user = self.user.clone();
+        let order = match &bypass {
+            Some((far, _)) => PipeOrder::OpenBypassed { task, user, bypass: far.id },
+            None => PipeOrder::OpenFiles { task, user },
+        };
+        pipe::open(visit, order, bypass, pace).await.map_err(explain)
     }
 
     /// Waits for the first piece, so that a file that cannot be read fails here.
@@ -186,6 +195,9 @@ impl Upload {
 
     /// Waits while the sandbox is behind.
     pub async fn write(&mut self, mut bytes: &[u8]) -> Result<(), Error> {
+        if let Some(written) = self.writer.write_bypassed(bytes).await {
+            return self.check(written).await;
+        }
         while !bytes.is_empty() {
             let room = MAX_PIECE_BYTES - self.piece.len();
             self.piece
@@ -242,6 +254,11 @@ impl fmt::Debug for Download {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str("Download")
     }
+}
+
+fn open_bypass() -> Option<(Bypass, UnixStream)> {
+    let (far, near) = Bypass::pair().ok()?;
+    Some((far, UnixStream::from_std(near).ok()?))
 }
 
 async fn read_entries(reader: &mut Reader) -> Result<Vec<FileInfo>, Error> {

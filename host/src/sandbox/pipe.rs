@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use warmfork_protocol::{PipeId, PipeOrder, Reply, Request};
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+use warmfork_protocol::{Bypass, PipeId, PipeOrder, Reply, Request};
 
 use super::calls::Visit;
 use crate::Error;
-use crate::guest::{Replies, wrong_answer};
+use crate::guest::{CallError, Replies, wrong_answer};
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 
@@ -38,17 +40,20 @@ pub(super) struct Writer {
     pipe: Arc<Pipe>,
     in_flight: VecDeque<Replies>,
     window: usize,
+    bypass: Option<UnixStream>,
 }
 
 /// `window` is how many pieces may be on their way to the guest.
 pub(super) async fn open(
     visit: Visit,
     order: PipeOrder,
+    bypass: Option<(Bypass, UnixStream)>,
     (window, patience): (usize, Option<Duration>),
 ) -> Result<(Reader, Writer), Broken> {
     let pipe = Arc::new(Pipe { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), visit, patience });
-    pipe.settle(pipe.send(order)).await?;
-    let writer = Writer { pipe: pipe.clone(), in_flight: VecDeque::new(), window };
+    let (far, bypass) = bypass.unzip();
+    pipe.settle(pipe.visit.live.guest.agent.send_with(Request::Pipe(pipe.id, order), far)).await?;
+    let writer = Writer { pipe: pipe.clone(), in_flight: VecDeque::new(), window, bypass };
     Ok((Reader { pipe, ahead: None }, writer))
 }
 
@@ -58,10 +63,16 @@ impl Pipe {
     }
 
     async fn settle(&self, replies: Replies) -> Result<Vec<u8>, Broken> {
-        let guest = &self.visit.live.guest;
+        self.wait(self.visit.live.guest.reply(replies)).await
+    }
+
+    async fn wait(
+        &self,
+        reply: impl Future<Output = Result<Reply, CallError>>,
+    ) -> Result<Vec<u8>, Broken> {
         let reply = match self.patience {
-            Some(limit) => guest.within_running_time(limit, guest.reply(replies)).await,
-            None => guest.reply(replies).await,
+            Some(limit) => self.visit.live.guest.within_running_time(limit, reply).await,
+            None => reply.await,
         };
         match reply {
             Ok(Reply::Done) => Ok(Vec::new()),
@@ -96,7 +107,20 @@ impl Writer {
         Ok(())
     }
 
+    /// `None` if there is no bypass.
+    pub async fn write_bypassed(&mut self, bytes: &[u8]) -> Option<Result<(), Broken>> {
+        let bypass = self.bypass.as_mut()?;
+        let write = async {
+            Ok(match bypass.write_all(bytes).await {
+                Ok(()) => Reply::Done,
+                Err(error) => Reply::Refused(error.raw_os_error().unwrap_or(0), error.to_string()),
+            })
+        };
+        Some(self.pipe.wait(write).await.map(drop))
+    }
+
     pub async fn finish(&mut self) -> Result<(), Broken> {
+        self.bypass = None;
         self.await_room(0).await?;
         self.pipe.settle(self.pipe.send(PipeOrder::Finish)).await.map(drop)
     }

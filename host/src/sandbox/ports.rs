@@ -71,7 +71,7 @@ impl Sandbox {
         let visit = self.visit(Some(&self.0.connections)).await.ok()?;
         let enclosure = visit.live.guest.enclosure.clone();
         let (mut reader, mut writer) =
-            pipe::open(visit, PipeOrder::OpenPort(port), (2, None)).await.ok()?;
+            pipe::open(visit, PipeOrder::OpenPort(port), None, (2, None)).await.ok()?;
         let (mut from_client, mut to_client) = client.split();
         let inward = async {
             loop {

@@ -22,10 +22,10 @@ struct Folder {
     modified: SystemTime,
 }
 
-pub fn unpack(root: &Path, socket: &UnixStream) -> Result<()> {
+pub fn unpack(root: &Path, input: impl Read) -> Result<()> {
     fs::create_dir_all(root)?;
     let root = fs::canonicalize(root)?;
-    let mut archive = Archive::new(BufReader::with_capacity(MAX_PIECE_BYTES, socket));
+    let mut archive = Archive::new(BufReader::with_capacity(MAX_PIECE_BYTES, input));
     archive.set_preserve_permissions(true);
     let mut folders = Vec::new();
     let unpacked = archive.entries()?.try_for_each(|entry| {

@@ -4,7 +4,7 @@
 mod archive;
 mod tasks;
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::ExitStatus;
@@ -22,6 +22,7 @@ const RESERVED_BLOCKS: &str = "/sys/fs/ext4/vda/reserved_clusters";
 /// Gives the process, and the socket to it, which does not block.
 pub fn start(
     task: &FileTask,
+    bypass: Option<UnixStream>,
     surroundings: &Surroundings,
     workload: &mut Workload,
 ) -> io::Result<(Process, OwnedFd)> {
@@ -31,10 +32,15 @@ pub fn start(
         rustix::net::sockopt::set_socket_send_buffer_size(socket, MAX_PIECE_BYTES)?;
     }
     let worker = Process::fork("a file task", workload, |[_, stderr]| {
-        let [socket, stderr] = keep_only([far.as_fd(), stderr])?;
+        // With no bypass the socket is read to its end twice, and the second time gives nothing.
+        let first = bypass.as_ref().unwrap_or(&far).as_fd();
+        let [socket, stderr, first] = keep_only([far.as_fd(), stderr, first])?;
         let socket = UnixStream::from(socket);
+        let input = UnixStream::from(first).chain(&socket);
         let done = enter(surroundings, &[]).map_err(Into::into);
-        let Err(error) = done.and_then(|()| tasks::carry_out(task, &socket)) else { return Ok(0) };
+        let Err(error) = done.and_then(|()| tasks::carry_out(task, input, &socket)) else {
+            return Ok(0);
+        };
         let cause = error.chain().find_map(|cause| errno_of(cause.downcast_ref()?));
         // What is written must fit in the pipe, which is read only after the exit.
         let _ = std::fs::File::from(stderr)

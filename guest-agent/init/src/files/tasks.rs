@@ -1,7 +1,7 @@
 //! What each file task does, in its own process.
 
 use std::fs::{self, File, Metadata, Permissions};
-use std::io::{self, BufReader, BufWriter, Write};
+use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -13,9 +13,11 @@ use warmfork_protocol::{FileInfo, FileTask, MAX_LISTED, MAX_PIECE_BYTES};
 
 use super::archive;
 
-pub fn carry_out(task: &FileTask, socket: &UnixStream) -> Result<()> {
+pub fn carry_out(task: &FileTask, input: impl Read, socket: &UnixStream) -> Result<()> {
     let (verb, path, done) = match task {
-        FileTask::Upload { path, mode } => ("write", path, upload(path.as_ref(), *mode, socket)),
+        FileTask::Upload { path, mode } => {
+            ("write", path, upload(path.as_ref(), *mode, input, socket))
+        }
         FileTask::Download { path } => ("read", path, download(path.as_ref(), socket)),
         FileTask::Stat { path } => ("find", path, describe(path.as_ref(), socket)),
         FileTask::List { path } => ("list", path, list(path.as_ref(), socket)),
@@ -27,7 +29,7 @@ pub fn carry_out(task: &FileTask, socket: &UnixStream) -> Result<()> {
             ("remove", path, remove(path.as_ref(), *is_recursive))
         }
         FileTask::Unpack { path } => {
-            let unpacked = archive::unpack(path.as_ref(), socket);
+            let unpacked = archive::unpack(path.as_ref(), input);
             ("unpack into", path, unpacked.and_then(|()| describe(path.as_ref(), socket)))
         }
         FileTask::Archive { path } => ("archive", path, archive::pack(path.as_ref(), socket)),
@@ -35,7 +37,7 @@ pub fn carry_out(task: &FileTask, socket: &UnixStream) -> Result<()> {
     done.with_context(|| format!("cannot {verb} {:?}", format!("{path:.300}")))
 }
 
-fn upload(path: &Path, mode: Option<u32>, socket: &UnixStream) -> Result<()> {
+fn upload(path: &Path, mode: Option<u32>, input: impl Read, socket: &UnixStream) -> Result<()> {
     if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
         return Err(io::Error::from(Errno::ISDIR).into());
     }
@@ -50,8 +52,8 @@ fn upload(path: &Path, mode: Option<u32>, socket: &UnixStream) -> Result<()> {
     let draft = draft_of(&target);
     let _ = fs::remove_file(&draft);
     let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
-    let mut fill = || -> Result<()> {
-        io::copy(&mut BufReader::with_capacity(MAX_PIECE_BYTES, Plain(socket)), &mut file)?;
+    let fill = || -> Result<()> {
+        io::copy(&mut BufReader::with_capacity(MAX_PIECE_BYTES, Plain(input)), &mut file)?;
         ensure!(!is_abandoned(socket), "the upload was given up");
         // Only root can give it back to its owner.
         let _ = old.as_ref().map(|old| fchown(&file, Some(old.uid()), Some(old.gid())));
@@ -77,7 +79,7 @@ pub fn draft_of(target: &Path) -> PathBuf {
 /// Keeps `io::copy` to whole reads: its splices move a page at a time from a socket.
 struct Plain<T>(T);
 
-impl<T: io::Read> io::Read for Plain<T> {
+impl<T: Read> Read for Plain<T> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer)
     }
