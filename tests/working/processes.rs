@@ -36,8 +36,15 @@ impl<'a> Process<'a> {
 pub fn a_command_takes_a_user_a_folder_and_input(shop: &Workshop) {
     let sandbox = shop.sandbox();
     let script = "cat; pwd; echo \"$0\" >&2; id -u";
-    let request = json!({"args": ["sh", "-c", script, ODD], "stdin": ODD, "workdir": "usr", "user": "nobody"});
-    let stdout = format!("{ODD}/usr\n{}\n", if shop.is_microvm() { 65534 } else { 0 });
+    let (user, uid) = if shop.is_microvm() { ("nobody", 65534) } else { ("root", 0) };
+    if !shop.is_microvm() {
+        let refused = sandbox.post("exec", json!({"args": ["id"], "user": "nobody"})).json(200);
+        assert_fields!(refused, {"outcome": "not_started", "stdout": ""});
+        assert!(refused["error"].to_string().contains("the only user"), "{refused}");
+    }
+    let request =
+        json!({"args": ["sh", "-c", script, ODD], "stdin": ODD, "workdir": "usr", "user": user});
+    let stdout = format!("{ODD}/usr\n{uid}\n");
     assert_fields!(sandbox.post("exec", request).json(200), {"stdout": stdout, "stderr": format!("{ODD}\n")});
     assert_fields!(sandbox.post("exec", json!({"args": ["od", "-An", "-tx1"], "stdin_base64": "AP8="})).json(200), {"stdout": " 00 ff\n"});
     let lost = sandbox.post("exec", json!({"args": ["true"], "workdir": "/nonesuch"})).json(200);

@@ -29,6 +29,14 @@ impl Environment {
     pub fn surroundings(&self, own: &Setting) -> io::Result<Surroundings> {
         let user = own.user.as_ref().or(self.setting.user.as_ref());
         let user = user.map(|spec| User::find(spec)).transpose()?;
+        if let Some(asked) = own.user.as_ref().filter(|_| !self.has_many_users) {
+            let only = self.setting.user.as_deref().unwrap_or("root");
+            if user.as_ref().map(|user| user.uid) != Some(User::find(only)?.uid) {
+                return Err(io::Error::other(format!(
+                    "cannot act as {asked:?}: without a VM, the only user is {only:?}"
+                )));
+            }
+        }
         let home = user.as_ref().map_or("/root", |user| &user.home);
         let defaults = [("PATH", SEARCH_PATH), ("HOME", home)];
         let mut variables = BTreeMap::from(defaults.map(|(name, text)| (name.into(), text.into())));

@@ -156,7 +156,9 @@ impl Step {
                 let timeout = self.timeout.saturating_mul(config.time_scale.max(1));
                 let limits = Limits::default().timeout(timeout).output_bytes(MAX_LOG_BYTES);
                 let limits = limits.for_agent(guest.patience).map_err(CallError::Host)?;
-                let (argv, setting, shown) = (argv.clone(), self.setting(launch), log.clone());
+                let (argv, mut setting, shown) = (argv.clone(), self.setting(launch), log.clone());
+                // Without a VM, its sandbox has already been given the one user that it can have.
+                setting.user.take_if(|_| guest.enclosure.vm().is_none());
                 let listener = Listener(Arc::new(move |_, bytes| shown.output(bytes)));
                 let request = Request::Exec { argv, limits, setting, stdin: Vec::new() };
                 match guest.run(request, limits.timeout, Some(listener), None).await?.outcome {
