@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use axum_server::accept::NoDelayAcceptor;
 use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
+use rustix::net::sockopt;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use warmfork::{Config, Controller};
@@ -132,6 +133,11 @@ pub fn listen(bind: SocketAddr, token_file: Option<&Path>) -> Result<(TcpListene
     );
     let listener = TcpListener::bind(bind).with_context(|| format!("cannot listen on {bind}"))?;
     listener.set_nonblocking(true)?;
+    // Connections inherit it. Without it, a client whose machine vanishes holds its call for ever.
+    sockopt::set_socket_keepalive(&listener, true)?;
+    sockopt::set_tcp_keepidle(&listener, Duration::from_secs(60))?;
+    sockopt::set_tcp_keepintvl(&listener, Duration::from_secs(10))?;
+    sockopt::set_tcp_keepcnt(&listener, 6)?;
     Ok((listener, token))
 }
 
@@ -179,4 +185,19 @@ fn read_tls((chain_path, key_path): (&Path, &Path)) -> Result<RustlsConfig> {
         format!("cannot use {} with {}", key_path.display(), chain_path.display())
     })?;
     Ok(RustlsConfig::from_config(Arc::new(config)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_silent_connection_is_probed() {
+        let listener = listen(([127, 0, 0, 1], 0).into(), None).unwrap().0;
+        listener.set_nonblocking(false).unwrap();
+        let _client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let connection = listener.accept().unwrap().0;
+        assert!(sockopt::socket_keepalive(&connection).unwrap());
+        assert_eq!(sockopt::tcp_keepidle(&connection).unwrap().as_secs(), 60);
+    }
 }
