@@ -82,10 +82,14 @@ pub fn files_keep_their_bytes_modes_and_names(shop: &Workshop) {
     sandbox.sh("ln -s moved /work/alias");
     api.delete(&format!("{}&recursive=true", at("", "/work/alias/"))).json(204);
     assert_eq!(sandbox.sh("cd /work; echo * moved/*"), "a fifo link moved new moved/x");
+    let misspelt = api.put_bytes(&format!("{}&mdoe=7", at("", "x")), &vec![0; 20 << 20]);
+    misspelt.refuses(422, "invalid_field", "mdoe");
+    let as_nobody = |path| api.put_bytes(&format!("{}&user=nobody", at("", path)), b"x");
     if shop.is_microvm() {
-        let as_nobody = |path| api.put_bytes(&format!("{}&user=nobody", at("", path)), b"x");
         as_nobody("/work/moved/x").refuses(403, "permission_denied", "/work/moved/x");
         assert_fields!(as_nobody("/tmp/mine").json(200), {"uid": 65534, "mode": "644"});
+    } else {
+        as_nobody("/tmp/mine").refuses(409, "file_error", "the only user");
     }
     api.delete(&format!("{}&recursive=true", at("", "/work"))).json(204);
     api.get(&at("/stat", "/work")).refuses(404, "file_not_found", "/work");
@@ -140,6 +144,19 @@ pub fn folders_travel_whole_or_fail(shop: &Workshop) {
     unpack(&archive(&["run"])[..1024]).refuses(409, "file_error", "ends early");
     unpack(&archive(&["-z", "."])).refuses(409, "file_error", "uncompressed tar");
     assert_eq!(sandbox.sh("ls /out"), "x");
+
+    // Archives that arrive at once make the same folders.
+    let count = size(100, 400);
+    (0..count)
+        .for_each(|number| fs::create_dir_all(source.join(format!("many/{number}"))).unwrap());
+    let (api, many) = (shop.api, archive(&["many"]));
+    let route = format!("{}/files/archive?path=/shared", sandbox.path());
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| api.put_bytes(&route, &many).json(204));
+        }
+    });
+    assert_eq!(sandbox.sh("ls /shared/many | wc -l"), count.to_string());
 
     // What was there outlives an entry that is cut, or that a link would lead out.
     sandbox.sh("cd /out; echo old >x/run; echo old >run; ln -s .. x/up");

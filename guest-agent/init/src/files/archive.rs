@@ -75,9 +75,8 @@ fn make_parents(root: &Path, name: &Path) -> Result<PathBuf> {
 
 /// Gives its path with no link in it.
 fn make_folder(root: &Path, path: &Path) -> Result<PathBuf> {
-    if !path.is_dir() {
-        fs::create_dir(path)?;
-    }
+    // Another archive may make it at any moment.
+    fs::create_dir(path).or_else(|error| if path.is_dir() { Ok(()) } else { Err(error) })?;
     let path = fs::canonicalize(path)?;
     ensure!(path.starts_with(root), LEAVES);
     Ok(path)

@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::process::ExitStatus;
 
 use anyhow::{Context, Result};
-use warmfork_protocol::{FileTask, MAX_PIECE_BYTES, Reply};
+use warmfork_protocol::{Ending, FileTask, MAX_PIECE_BYTES, Reply};
 
 use crate::environment::Surroundings;
 use crate::process::{Process, enter, keep_only};
@@ -54,6 +54,9 @@ pub fn start(
 pub fn verdict(worker: &mut Process, status: ExitStatus) -> Reply {
     let mut reason = String::new();
     worker.pipes.drain(|_, bytes| reason += &String::from_utf8_lossy(bytes));
+    if let Ending::NotStarted(reason) = worker.ending(status) {
+        return Reply::Refused(libc::EAGAIN, reason);
+    }
     match status.code() {
         Some(0) => Reply::Bytes(Vec::new()),
         Some(errno) => Reply::Refused(errno, reason),

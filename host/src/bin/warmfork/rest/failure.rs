@@ -1,7 +1,7 @@
 //! Every error is `{"error": text, "code": stable_name}`, those of the framework included.
 
 use axum::Json;
-use axum::body::Bytes;
+use axum::body::{BodyDataStream, Bytes};
 use axum::extract::Request;
 use axum::extract::rejection::{JsonRejection, PathRejection, QueryRejection};
 use axum::http::header::RETRY_AFTER;
@@ -9,6 +9,7 @@ use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::Next;
 use axum::response::{AppendHeaders, IntoResponse, Response};
+use futures_util::StreamExt;
 use warmfork::ErrorCode;
 
 use super::wire::ErrorBody;
@@ -167,4 +168,10 @@ pub async fn wrong_method(method: Method, uri: Uri) -> Failure {
         "method_not_allowed",
         format!("{} does not take {method}", uri.path()),
     )
+}
+
+/// Reads a refused body to its end. Most clients read no reply until they have sent all, and would
+/// see only a reset.
+pub async fn discard(mut body: BodyDataStream) {
+    while body.next().await.is_some_and(|piece| piece.is_ok()) {}
 }

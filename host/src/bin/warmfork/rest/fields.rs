@@ -10,7 +10,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 use serde_json::Value;
 
-use super::failure::{Failure, Reply, whole_body};
+use super::failure::{Failure, Reply, discard, whole_body};
 
 const FORKD_ROUTES: [&str; 19] = [
     "get /v1/snapshots",
@@ -71,6 +71,7 @@ pub async fn check(request: Request, next: Next) -> Reply<Response> {
         }
     };
     if !is_forkds && !unknown.is_empty() {
+        discard(request.into_body().into_data_stream()).await;
         return Err(Failure::new(
             StatusCode::UNPROCESSABLE_ENTITY,
             "invalid_field",

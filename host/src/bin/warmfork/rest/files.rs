@@ -8,7 +8,7 @@ use axum::response::{AppendHeaders, IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use warmfork::{Download, Files, Upload};
 
-use super::failure::{Body, Failure, Name, Query, Reply};
+use super::failure::{Body, Failure, Name, Query, Reply, discard};
 use super::wire::{
     ErrorBody, FileInfo, FileQuery, MakeFolder, MoveFile, Raw, RemoveQuery, WriteQuery,
 };
@@ -145,8 +145,9 @@ async fn receive(upload: Reply<Upload>, request: Request) -> Reply<warmfork::Fil
         Ok(upload.finish().await?)
     };
     let stored = store.await;
-    // Most clients read no reply until they have sent all, and would see only a reset.
-    while stored.is_err() && body.next().await.is_some_and(|piece| piece.is_ok()) {}
+    if stored.is_err() {
+        discard(body).await;
+    }
     stored
 }
 
