@@ -111,7 +111,7 @@ test("branching needs a microVM", async () => {
   if (sandbox.info.rung !== "microvm") {
     await assert.rejects(sandbox.branch(), Unavailable);
     await assert.rejects(sandbox.rollback(TAG), Unavailable);
-    return assert.rejects(sandbox.pause(), Unavailable);
+    return await assert.rejects(sandbox.pause(), Unavailable);
   }
   await sandbox.cell("x = 1");
   const { tag } = await sandbox.branch({ labels, ttlSecs: 3600 });
