@@ -8,11 +8,11 @@ const CHEAP: usize = 256;
 const LARGE_BYTES: u64 = 1 << 20;
 
 impl Map {
-    /// The least copy that makes a map cheap, or else the most that `budget` allows, if that at
-    /// least halves its cost.
-    pub fn worth_copying(&self, budget: u64) -> Option<Runs> {
-        let (cost, mut best) = (self.cost(), None);
-        if cost < 2 * CHEAP {
+    /// The least copy that makes a map cheap, or else the most that `budget` allows, if that
+    /// takes `percent_saved` off its cost.
+    pub fn worth_copying(&self, budget: u64, percent_saved: usize) -> Option<Runs> {
+        let (goal, mut best) = (self.cost() * (100 - percent_saved) / 100, None);
+        if goal < CHEAP {
             return None;
         }
         let shown = self.shown_bytes();
@@ -22,7 +22,7 @@ impl Map {
                 break;
             }
             let cost_after = self.with_layer(&runs).0.cost();
-            best = (2 * cost_after <= cost).then_some(runs);
+            best = (cost_after <= goal).then_some(runs);
             if cost_after <= CHEAP {
                 break;
             }

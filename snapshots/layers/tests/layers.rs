@@ -193,9 +193,9 @@ fn a_malformed_map_is_refused() {
 fn plans_keep_to_their_budget_and_to_the_limits() {
     let mut random = Rng::with_seed(2);
     let scattered = random_map(&mut random, 4000, 20, 100);
-    assert_eq!(scattered.worth_copying(64 << 10), None);
-    assert_eq!(random_map(&mut random, 4000, 2, 10).worth_copying(u64::MAX), None);
-    let runs = scattered.worth_copying(14 << 20).unwrap();
+    assert_eq!(scattered.worth_copying(64 << 10, 50), None);
+    assert_eq!(random_map(&mut random, 4000, 2, 10).worth_copying(u64::MAX, 50), None);
+    let runs = scattered.worth_copying(14 << 20, 50).unwrap();
     assert!(runs.bytes() <= 14 << 20);
     assert!(2 * scattered.with_layer(&runs).0.strokes().len() < scattered.strokes().len());
 

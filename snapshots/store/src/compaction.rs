@@ -12,6 +12,10 @@ pub(crate) const GROWTH_PER_COPIED_BYTE: u64 = 5;
 const GROWTH_PER_BYTE_OF_NEW: u64 = 16;
 /// What each fork of a snapshot adds to that.
 const BYTES_PER_FORK: u64 = 1 << 20;
+/// What a copy must take off a map's cost. A snapshot that is forked again settles for less: the
+/// crumbs that would halve its cost may be those that an ancestor has already gathered.
+const PERCENT_SAVED_OF_NEW: usize = 50;
+const PERCENT_SAVED_OF_FORKED: usize = 20;
 
 /// What to copy of memory, and of the disk.
 pub(crate) struct Plan([Option<Runs>; 2]);
@@ -19,7 +23,9 @@ pub(crate) struct Plan([Option<Runs>; 2]);
 impl Plan {
     /// The plan that makes forks cheaper, if one is worth its space.
     pub fn of(contents: &Contents) -> Option<Self> {
-        Self::by(contents, |it| it.map.worth_copying(it.grown_bytes / GROWTH_PER_BYTE_OF_NEW))
+        Self::by(contents, |it| {
+            it.map.worth_copying(it.grown_bytes / GROWTH_PER_BYTE_OF_NEW, PERCENT_SAVED_OF_NEW)
+        })
     }
 
     fn by(contents: &Contents, choose: impl Fn(&Layered) -> Option<Runs>) -> Option<Self> {
@@ -76,8 +82,8 @@ impl Store {
         self.update(id, |Snapshot { contents, .. }| {
             let budget =
                 contents.memory.grown_bytes / GROWTH_PER_COPIED_BYTE + forks * BYTES_PER_FORK;
-            let plan =
-                contents.memory.map.worth_copying(budget).map(|runs| Plan([Some(runs), None]));
+            let runs = contents.memory.map.worth_copying(budget, PERCENT_SAVED_OF_FORKED);
+            let plan = runs.map(|runs| Plan([Some(runs), None]));
             plan.map_or(Ok(false), |plan| plan.carry_out(self.blobs(), contents))
         })
     }

@@ -190,3 +190,12 @@ fn a_snapshot_earns_a_cheaper_map_by_being_forked() {
     let strokes = |forks| chain(2000, 1, forks, scatter).contents.memory.map.strokes().len();
     assert_eq!([strokes(2), strokes(8)], [1000, 1]);
 }
+
+#[test]
+fn a_forked_snapshot_takes_a_saving_of_less_than_half() {
+    // Only the first 300 pieces lie close enough to be joined within the budget.
+    let blocks = (0..300).map(|n| 2 * n).chain((0..500).map(|n| 1000 + 10 * n));
+    let scatter = |guest: &mut Guest, _| blocks.clone().for_each(|block| guest.write(0, block, 1));
+    let strokes = |forks| chain(6000, 1, forks, scatter).contents.memory.map.strokes().len();
+    assert_eq!([strokes(0), strokes(2)], [800, 501]);
+}
