@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import httpx
 import hypothesis
 import schemathesis
 from hypothesis.configuration import set_hypothesis_home_dir
@@ -38,10 +39,11 @@ IS_FULL = os.environ.get("WARMFORK_TEST_SIZE") == "full"
 # Every snapshot that this run makes has a tag that starts so.
 PREFIX = f"schema-{uuid.uuid4().hex[:8]}"
 
-# These read the host's paths, or download an image or a rung.
-EXCLUDED = {"POST /v1/snapshots", "POST /v1/builds", "POST /graph/sandbox"}
+# These name the host's paths or a registry's images. They get a path that does not exist.
+SOURCE_FIELDS = {"kernel": "", "rootfs": "", "folder": "", "image": "oci:"}
+NOWHERE = Path(tempfile.gettempdir(), PREFIX)
 # These would download or build a rung, take a port or a name of the host's, or await an answer.
-DROPPED_FIELDS = {"rung", "preferred", "preload", "host_port", "per_child_netns", "retriever"}
+DROPPED_FIELDS = set("rung preferred preload packages host_port per_child_netns retriever".split())
 # These count sandboxes.
 CAPPED_FIELDS = {"n", "min", "max"}
 CHECKS: list[Any] = [
@@ -66,9 +68,15 @@ def real_things(client: Client, path: str) -> Iterator[dict[str, Any]]:
         if "/processes" in path:
             # It ends by itself, so that no request waits for it for ever.
             real["processes"] = sandbox.spawn("echo; cat", pty=(24, 80), timeout_secs=2 * SCALE).id
+    if path.startswith("/v1/builds/"):
+        real["builds"] = httpx.get(f"{URL}/v1/builds", headers=HEADERS).json()[-1]["id"]
     try:
         yield real
     finally:
+        for build in httpx.get(f"{URL}/v1/builds", headers=HEADERS).json():
+            # Its log ends when it does.
+            log = f"{URL}/v1/builds/{build['id']}/log?follow=true"
+            httpx.get(log, headers=HEADERS, timeout=None)
         with suppress(NotFound):
             client.delete_pool(PREFIX)
         for sandbox in client.sandboxes():
@@ -96,7 +104,14 @@ def confine(case: schemathesis.Case[Any]) -> None:
             body[name] = 2
     if case.path in ("/v1/run", "/v1/fan-out", "/v1/sandboxes", "/v1/workspaces"):
         body["snapshot_tag"] = PREFIX
-    for route, name in (("/compact", "to"), ("/branch", "tag")):
+    for name, scheme in SOURCE_FIELDS.items():
+        if isinstance(body.get(name), str):
+            body[name] = f"{scheme}{NOWHERE}"
+    if case.path == "/v1/snapshots":
+        body["rung"] = "forkserver"
+    if case.path == "/v1/builds" and isinstance(body.get("recipe") or "", str):
+        body["recipe"] = f'base = "{PREFIX}"\n{body.get("recipe") or ""}'
+    for route, name in (("/compact", "to"), (("/branch", "/snapshots", "/builds"), "tag")):
         if case.path.endswith(route):
             body[name] = f"{PREFIX}-{body.get(name)}"
 
@@ -153,10 +168,9 @@ def exercise(operation: Any, real: dict[str, Any], statuses: Counter[int]) -> No
 def main() -> None:
     schema: Any = schemathesis.openapi.from_url(f"{URL}/openapi.json", headers=HEADERS)
     operations = [result.ok() for result in schema.get_all_operations()]
-    assert EXCLUDED < {operation.label for operation in operations}
     has_failed = False
     with Client() as client:
-        for operation in (it for it in operations if it.label not in EXCLUDED):
+        for operation in operations:
             statuses: Counter[int] = Counter()
             with real_things(client, operation.path) as real:
                 try:
