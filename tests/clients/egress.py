@@ -11,7 +11,9 @@ from pathlib import Path
 
 URL, TAG = os.environ["WARMFORK_URL"], os.environ["WARMFORK_TEST_TAG"]
 SECONDS = 60 * int(os.environ.get("WARMFORK_TIME_SCALE", 1))
-SIZE = 5_000_000 if os.environ.get("WARMFORK_TEST_SIZE") == "full" else 200_000
+IS_FULL = os.environ.get("WARMFORK_TEST_SIZE") == "full"
+SIZE = 5_000_000 if IS_FULL else 200_000
+RESOLVE = Path(__file__).parents[2] / "vmm/net/tests/net/resolve.c"
 KEY = "Bearer " + os.urandom(12).hex()
 # Plain sockets, as importing an HTTP library takes long in an emulated guest.
 TOOLS = """
@@ -37,7 +39,7 @@ def ask(connection, host, body=b""):
 
 
 def call(method, path, body=None):
-    data = None if body is None else json.dumps(body).encode()
+    data = json.dumps(body).encode() if isinstance(body, dict) else body
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(URL + path, data, headers, method=method)
     try:
@@ -81,19 +83,44 @@ assert "b.test" not in Path(os.environ["OUTSIDE_QUERIES"]).read_text()
 uploaded = box.python(f"ask(dial('a.test', 80), 'a.test', bytes({SIZE}))")
 assert json.loads(uploaded)["body_length"] == SIZE
 
+# musl asks for both families at once, and the name has no IPv6 address.
+with tempfile.TemporaryDirectory() as folder:
+    subprocess.run(["musl-gcc", "-static", "-o", "resolve", RESOLVE], cwd=folder, check=True)
+    call("PUT", f"{box.path}/files?path=/tmp/resolve&mode=755", Path(folder, "resolve").read_bytes())
+for name, answer in ("a.test", "203.0.113.10"), ("b.test", "no such name"):
+    resolved = call("POST", f"{box.path}/exec", {"args": ["/tmp/resolve", name]})
+    assert resolved["stdout"] == answer, resolved
+
+# At this rate the upload would take a quarter of an hour. It waits while a larger one ends.
+box.allow("a.test", bytes_per_sec=1024)
+box.python(
+    "import threading; done = []\n"
+    "put = lambda: done.append(ask(dial('a.test', 80), 'a.test', bytes(10**6)))\n"
+    "slow = threading.Thread(target=put); slow.start()"
+)
+neighbour = Sandbox(TAG, network={"allow": ["a.test"]})
+neighbour.python("ask(dial('a.test', 80), 'a.test', bytes(2 * 10**6))")
+call("DELETE", neighbour.path)
+box.expect("done", [])
+box.allow("a.test")
+assert json.loads(box.python("slow.join(); done[0]"))["body_length"] == 10**6
+
 if box.info["rung"] == "microvm":
     box.python(
-        "import threading; waiting, seen = dial('a.test'), []\n"
+        "waiting, seen = dial('a.test'), []\n"
         "def wait():\n  try: waiting.recv(1)\n  except OSError: seen.append('reset')\n"
         "reader = threading.Thread(target=wait); reader.start()"
     )
     tag = box.branch()
-    child = Sandbox(tag)
-    child.expect("reader.join(); seen", ["reset"])
-    child.expect("echo(kept)", *CUT)
-    child.expect("echo(dial('203.0.113.10')), dial('b.test')", (True, UNKNOWN))
+    children = [Sandbox(tag) for _ in range(4 if IS_FULL else 1)]
+    for child in children:
+        child.expect("reader.join(); seen", ["reset"])
+        child.expect("echo(kept)", *CUT)
+        child.expect("anew = dial('203.0.113.10'); echo(anew), dial('b.test')", (True, UNKNOWN))
     box.expect("echo(kept), seen", (True, []))
-    call("DELETE", child.path)
+    for child in children:
+        child.expect("echo(anew)", True)
+        call("DELETE", child.path)
     call("DELETE", f"/v1/snapshots/{tag}")
     for verb in "pause", "resume":
         call("POST", f"{box.path}/{verb}")

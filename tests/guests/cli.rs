@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 use warmfork_tests::{Finish, Release, assert_fields, scratch, size, warmfork};
 
-use crate::world::{EXTRA_PACKAGE, World, assert_all_differ, firecracker, skip_unless, text};
+use crate::world::{World, assert_all_differ, bare_rootfs, firecracker, skip_unless, text};
 
 pub fn run_prints_each_childs_answer(world: &World) {
     world.python();
@@ -72,9 +72,9 @@ pub fn build_adds_packages_and_preloads(world: &World) {
     let tag = world.small();
     assert_fields!(world.info(&tag), {"memory_mib": 256, "vcpus": 1, "preload": ["ssl", "xml.dom"], "engine": world.engine});
     let sandbox = world.daemon().fork(&tag);
-    assert_eq!(sandbox.sh(&format!("echo '[6]' | {EXTRA_PACKAGE} '.[0] * 7'; nproc")), "42\n1");
+    assert_eq!(sandbox.sh("echo '[6]' | jq '.[0] * 7'; nproc"), "42\n1");
     assert_eq!(sandbox.python("xml.dom.__name__"), "'xml.dom'");
-    assert_fields!(world.sandbox().exec(&[EXTRA_PACKAGE]), {"outcome": "not_started"});
+    assert_fields!(world.sandbox().exec(&["jq"]), {"outcome": "not_started"});
     world.warmfork(&["build", "--tag", &tag]).finish().fails(1, &[&tag, "already exists"]);
 }
 
@@ -121,4 +121,14 @@ pub fn setup_installs_a_firecracker_that_works(world: &World) {
             "42\n"
         );
     }
+}
+
+pub fn a_build_needs_no_word_from_the_console(world: &World) {
+    let (folder, tag) = (scratch(), world.tag("unheard"));
+    let rootfs = bare_rootfs(folder.path(), &["/usr/bin/cat"]);
+    let mut build = world.warmfork(&["build", "--tag", &tag, "--rootfs", text(&rootfs)]);
+    build.args(["--memory", "128", "--vcpus", "1", "--kernel-arg", "console=tty0"]).finish().ok();
+    let consoles = world.daemon().fork(&tag).exec(&["cat", "/sys/class/tty/console/active"]);
+    assert_fields!(consoles, {"stdout": "ttyS0 tty0\n"});
+    world.delete_snapshots(&[&tag]);
 }

@@ -136,6 +136,7 @@ const TESTS: &[Test] = tests![
     ],
     resources: [
         the_kernel_loads_what_containers_need,
+        a_container_runs_in_a_guest_and_in_its_branch,
         modules_travel_in_a_pack_of_any_image,
         freed_memory_goes_back_to_the_host,
         a_fresh_child_has_little_to_report,
@@ -173,6 +174,7 @@ const TESTS: &[Test] = tests![
         run_passes_on_the_exit_status,
         ctrl_c_leaves_nothing_behind,
         build_adds_packages_and_preloads,
+        a_build_needs_no_word_from_the_console,
         commands_drive_a_daemon,
         setup_installs_a_firecracker_that_works,
     ],

@@ -42,6 +42,28 @@ pub fn the_kernel_loads_what_containers_need(world: &World) {
     world.delete_snapshots(&[&tag]);
 }
 
+/// crun's own default of a container, on an overlay of the guest's root.
+const START_CONTAINER: &str = r#"mkdir -p /box/rootfs /dev/shm/upper /dev/shm/work; cd /box
+    mount -t overlay -o lowerdir=/,upperdir=/dev/shm/upper,workdir=/dev/shm/work overlay rootfs
+    crun spec
+    jq '.root.readonly = false | .hostname = "inner" | .process.terminal = false
+        | .process.args = ["sleep", "6000"]' config.json > ours.json
+    crun run --detach --config ours.json box < /dev/null > log 2>&1 || { cat log; exit 1; }"#;
+
+pub fn a_container_runs_in_a_guest_and_in_its_branch(world: &World) {
+    let inside = |sandbox: &Sandbox, script| sandbox.sh(&format!("crun exec box sh -c '{script}'"));
+    let facts = "echo $(uname -n) $(cat /proc/1/comm /mark) $(ls /sys/class/net)";
+    let sandbox = world.daemon().fork(&world.small());
+    sandbox.sh(START_CONTAINER);
+    inside(&sandbox, "echo kept > /mark");
+    assert_eq!(inside(&sandbox, facts), "inner sleep kept lo");
+    sandbox.sh("test ! -e /mark");
+
+    let tag = sandbox.branch();
+    assert_eq!(inside(&world.daemon().fork(&tag), facts), "inner sleep kept lo");
+    world.delete_snapshots(&[&tag]);
+}
+
 pub fn modules_travel_in_a_pack_of_any_image(world: &World) {
     world.in_workshop(|shop| {
         let (tag, folder) = (shop.busybox(), scratch());

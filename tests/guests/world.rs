@@ -18,9 +18,6 @@ use warmfork_tests::{
 use crate::building::Workshop;
 pub use crate::building::text;
 
-/// The package that `cargo xtask test` has cached an image for, since the lab has no network.
-pub const EXTRA_PACKAGE: &str = "jq";
-
 pub struct World {
     pub engine: &'static str,
     host: Rc<Host>,
@@ -134,13 +131,15 @@ impl World {
         self.snapshot("python", warm).0
     }
 
-    /// 256 MiB and one vCPU, with a package and a module more, and VMGenID in use.
+    /// 256 MiB and one vCPU, with packages and modules more, and VMGenID in use.
     pub fn small(&self) -> String {
         let build = || {
             let tag = format!("small-{}", self.engine);
             let mut command =
                 self.warmfork(&["build", "--tag", &tag, "--memory", "256", "--vcpus", "1"]);
-            command.args(["--package", EXTRA_PACKAGE, "--preload", "ssl", "--preload", "xml.dom"]);
+            // `cargo xtask test` has cached an image with these, since the lab has no network.
+            command.args(["--package", "crun", "--package", "jq"]);
+            command.args(["--preload", "ssl", "--preload", "xml.dom"]);
             command.args(["--kernel-arg", "warmfork.vmgenid"]);
             command.finish().ok().trim().into()
         };

@@ -16,7 +16,7 @@ fn a_snapshot_is_built_forked_used_and_deleted() {
         let build = |module: &str| {
             daemon.post(
                 "/v1/snapshots",
-                json!({"tag": rung, "rung": rung, "packages": ["jq"], "preload": [module]}),
+                json!({"tag": rung, "rung": rung, "packages": ["crun", "jq"], "preload": [module]}),
             )
         };
         build("nonesuch").refuses(422, "build_failed", "No module named 'nonesuch'");

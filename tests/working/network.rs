@@ -65,13 +65,13 @@ pub fn a_port_is_reached_with_no_network(shop: &Workshop) {
     );
 }
 
-/// Runs a script of `tests/` beside a daemon of its own, where the only outside is mock servers.
+/// Runs a script of `tests/` beside a daemon of its own, on a host that has a firewall and whose
+/// only outside is mock servers.
 pub fn run_outside(shop: &Workshop, python: &str, arguments: &[&str]) {
     let mut command = Command::new("python3");
     command.current_dir(env!("CARGO_MANIFEST_DIR"));
-    command
-        .args(["clients/outside.py", "--", "python3", "clients/with_daemon.py", python])
-        .args(arguments);
+    command.args(["clients/outside.py", "--setup", ". clients/firewall.sh", "--"]);
+    command.args(["python3", "clients/with_daemon.py", python]).args(arguments);
     command.env("WARMFORK_BIN", variable("WARMFORK_BIN")).env("WARMFORK_DATA_DIR", shop.data_dir);
     command.env("WARMFORK_TEST_TAG", (shop.python)()).env("WARMFORK_MIN_ISOLATION", "process");
     command.finish().ok();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use warmfork_layers::Stack;
-use warmfork_protocol::{READY_LINE, Request, Setting};
+use warmfork_protocol::{READY_LINE, Request, Setting, VSOCK_PORT};
 use warmfork_rootfs::Kernel;
 use warmfork_snapshots::{Base, Blob, Dependents, Machine, Naming, Snapshot};
 use warmfork_vmm::jail::JailSpec;
@@ -196,8 +196,18 @@ impl Core {
 
     async fn await_boot(&self, vm: &dyn Vm) -> Result<(), CallError> {
         let (jail, limit) = (vm.jail(), self.config.limit(30));
+        // The line is quicker, but a kernel's message can split it, and the console can be elsewhere.
+        let answers = async {
+            loop {
+                tokio::time::sleep(self.config.limit(2)).await;
+                if vm.connect(VSOCK_PORT).await.is_ok() {
+                    break;
+                }
+            }
+        };
         tokio::select! {
             () = jail.console_shows(READY_LINE) => Ok(()),
+            () = answers => Ok(()),
             stop = jail.stopped() => Err(CallError::Stopped(stop)),
             () = tokio::time::sleep(limit) => {
                 jail.kill();

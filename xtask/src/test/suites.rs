@@ -18,7 +18,7 @@ use crate::{machine, say};
 /// The guest suite builds a snapshot with each of these sets, in a lab that has no network. The
 /// second is that of `examples/data-analysis`.
 const EXTRA_PACKAGES: [&[&str]; 2] =
-    [&["jq"], &["python3-matplotlib", "python3-munkres", "python3-pandas"]];
+    [&["crun", "jq"], &["python3-matplotlib", "python3-munkres", "python3-pandas"]];
 
 /// What tests run beside warmfork, each with its package.
 const TEST_PROGRAMS: [(&str, &str); 14] = [

@@ -67,7 +67,7 @@ impl Agent {
         let workload = Workload::in_cgroups()?;
         let host = Host::listen().context("listening on vsock (the kernel needs virtio-vsock)")?;
         let agent = Self::new(host, environment, workload, Interpreter::default())?;
-        // The host waits for this line, and so never has to poll for a guest that is booting.
+        // The host waits for this line, and so need not wait for its next poll.
         println!("{}", warmfork_protocol::READY_LINE);
         Ok(agent)
     }

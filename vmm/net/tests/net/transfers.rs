@@ -25,12 +25,7 @@ fn a_stream_of_frames_carries_megabytes_over_a_narrower_uplink() {
 
 #[test]
 fn a_firewall_that_forwards_nothing_does_not_matter() {
-    let firewall = "nft add table inet wall
-        nft 'add chain inet wall forward { type filter hook forward priority 0; policy drop; }'
-        nft 'add chain inet wall input { type filter hook input priority 0; policy drop; }'
-        nft add rule inet wall input ct state established,related accept
-        nft add rule inet wall input iif lo accept";
-    outside_after(firewall, |world| {
+    outside_after(include_str!("../../../../tests/clients/firewall.sh"), |world| {
         let (_network, mut guest) = world.sandbox(allow(&["*"]));
         moves_megabytes(&mut guest);
     });
