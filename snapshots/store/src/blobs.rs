@@ -34,7 +34,7 @@ pub(crate) struct Blobs {
 #[derive(Debug, Default)]
 struct Known {
     open: Weak<Blob>,
-    good_stamp: String,
+    good_stamp: Stamp,
     is_in_page_cache: bool,
 }
 
@@ -44,6 +44,9 @@ impl Blobs {
     }
 
     pub fn open(&self, reference: &BlobRef) -> Result<Checked, Error> {
+        if let Some(blob) = self.open_and_unchanged(reference) {
+            return Ok(Ok(blob));
+        }
         let fault = |what: &str| {
             Ok(Err(format!("{} {what}", self.directory.join(&reference.name).display())))
         };
@@ -57,13 +60,13 @@ impl Blobs {
         if metadata.len() != reference.bytes {
             return fault(&format!("has {} bytes, not {}", metadata.len(), reference.bytes));
         }
-        let stamp = stamp(&metadata);
+        let stamp = Stamp::of(&metadata);
         if blob.is_sealed() && self.know(&reference.name, |known| known.good_stamp != stamp) {
-            let found = match self.catalog.digest_of(&stamp)? {
+            let found = match self.catalog.digest_of(&stamp.key())? {
                 Some(digest) => digest,
                 None => {
                     let (digest, _) = digest(&blob.file).map_err(failed_to("read", &blob.path))?;
-                    self.catalog.add_stamp(&stamp, &digest)?;
+                    self.catalog.add_stamp(&stamp.key(), &digest)?;
                     digest
                 }
             };
@@ -73,6 +76,14 @@ impl Blobs {
             self.know(&reference.name, |known| known.good_stamp = stamp);
         }
         Ok(Ok(blob))
+    }
+
+    /// What each fork of a deep chain finds, for hundreds of files.
+    fn open_and_unchanged(&self, reference: &BlobRef) -> Option<Arc<Blob>> {
+        let known = |it: &Known| Some((it.open.upgrade()?, it.good_stamp));
+        let (blob, good) = lock(&self.known).get(&reference.name).and_then(known)?;
+        let now = blob.file.metadata().ok().filter(|file| file.nlink() > 0)?;
+        (Stamp::of(&now) == good && good.bytes == reference.bytes).then_some(blob)
     }
 
     /// Starts reading a blob into the page cache, once. KVM gives a guest a private copy of each
@@ -112,7 +123,7 @@ impl Blobs {
     pub fn import(&self, path: &Path) -> Result<Arc<Blob>, Error> {
         let source = File::open(path).map_err(failed_to("open", path))?;
         let metadata = source.metadata().map_err(failed_to("read", path))?;
-        if let Some(name) = self.catalog.digest_of(&stamp(&metadata))?
+        if let Some(name) = self.catalog.digest_of(&Stamp::of(&metadata).key())?
             && let Ok(blob) = self.open(&BlobRef { name, bytes: metadata.len() })?
         {
             return Ok(blob);
@@ -120,7 +131,7 @@ impl Blobs {
         let draft = self.draft(metadata.len())?;
         draft.fill(|file| sparse::for_each_run(&source, |at, run| file.write_all_at(run, at)))?;
         let blob = self.seal(&self.stage(draft)?)?;
-        self.catalog.add_stamp(&stamp(&metadata), &blob.reference.name)?;
+        self.catalog.add_stamp(&Stamp::of(&metadata).key(), &blob.reference.name)?;
         Ok(blob)
     }
 
@@ -192,7 +203,7 @@ impl Blobs {
         let path = self.directory.join(&reference.name);
         let renamed = fs::rename(&blob.path, &path).and_then(|()| blob.file.metadata());
         let metadata = renamed.map_err(failed_to("write", &path))?;
-        self.catalog.add_stamp(&stamp(&metadata), &reference.name)?;
+        self.catalog.add_stamp(&Stamp::of(&metadata).key(), &reference.name)?;
         let was_cached = self.know(&blob.reference.name, |known| known.is_in_page_cache);
         self.know(&reference.name, |known| known.is_in_page_cache = was_cached);
         self.open(&reference)?.map_err(|fault| self.lost(fault))
@@ -235,7 +246,24 @@ impl Blobs {
     }
 }
 
-fn stamp(file: &Metadata) -> String {
-    let (device, inode, bytes) = (file.dev(), file.ino(), file.len());
-    format!("{device}:{inode}:{bytes}:{}.{:09}", file.ctime(), file.ctime_nsec())
+/// Changes with every write to a file.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+struct Stamp {
+    device: u64,
+    inode: u64,
+    bytes: u64,
+    changed: (i64, i64),
+}
+
+impl Stamp {
+    fn of(file: &Metadata) -> Self {
+        let changed = (file.ctime(), file.ctime_nsec());
+        Self { device: file.dev(), inode: file.ino(), bytes: file.len(), changed }
+    }
+
+    /// As the catalog has it.
+    fn key(self) -> String {
+        let Self { device, inode, bytes, changed: (seconds, nanoseconds) } = self;
+        format!("{device}:{inode}:{bytes}:{seconds}.{nanoseconds:09}")
+    }
 }

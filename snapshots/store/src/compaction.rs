@@ -7,9 +7,9 @@ use crate::blobs::Blobs;
 use crate::{Contents, Error, Layered, Naming, Origin, Snapshot, Store, Summary, random_name};
 
 /// Compaction may store one byte for this many that branches have added.
-pub(crate) const GROWTH_PER_COPIED_BYTE: u64 = 5;
+pub(crate) const GROWTH_PER_COPIED_BYTE: u64 = 4;
 /// Most snapshots are forked once at most, so a new one may spend only a part of that.
-const GROWTH_PER_BYTE_OF_NEW: u64 = 16;
+const GROWTH_PER_BYTE_OF_NEW: u64 = 24;
 /// What each fork of a snapshot adds to that.
 const BYTES_PER_FORK: u64 = 1 << 20;
 /// What a copy must take off a map's cost. A snapshot that is forked again settles for less: the

@@ -1,6 +1,5 @@
 //! A snapshot's files, held open.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use warmfork_layers::{Kind, Map, Runs, Stack};
@@ -37,31 +36,28 @@ pub struct Layered {
 impl Contents {
     pub(crate) fn open(blobs: &Blobs, tag: &str, manifest: &Manifest) -> Result<Self, Error> {
         let damaged = |reason| Error::Damaged { tag: tag.into(), reason };
-        let mut opened = HashMap::new();
-        for (role, part) in manifest.parts() {
-            let blob = blobs.open(part)?;
-            opened.insert(
-                &part.name,
-                blob.map_err(|fault| damaged(format!("its {role} file {fault}")))?,
-            );
-        }
-        let blob = |part: &BlobRef| Arc::clone(&opened[&part.name]);
+        let blob = |part: &BlobRef| {
+            blobs.open(part)?.map_err(|fault| {
+                let listed = manifest.parts().into_iter().find(|(_, it)| *it == part);
+                damaged(format!("its {} file {fault}", listed.unwrap_or(("", part)).0))
+            })
+        };
         let layered = |stack: &StackRef| {
-            let map_blob = blob(&stack.map);
+            let map_blob = blob(&stack.map)?;
             let map = Stack::read_map(&map_blob.file)
                 .map_err(|error| damaged(format!("a map of its layers is unreadable: {error}")))?;
             if map.kinds().len() != stack.layers.len() {
                 return Err(damaged("a map does not fit its layers".into()));
             }
-            let layers = stack.layers.iter().map(blob).collect();
+            let layers = stack.layers.iter().map(blob).collect::<Result<_, _>>()?;
             Ok(Layered { map: map.into(), map_blob, layers, grown_bytes: stack.grown_bytes })
         };
         Ok(Self {
-            state: blob(&manifest.state),
+            state: blob(&manifest.state)?,
             memory: layered(&manifest.memory)?,
             disk: layered(&manifest.disk)?,
-            working_set: manifest.working_set.as_ref().map(blob),
-            edits: manifest.edits.iter().map(blob).collect(),
+            working_set: manifest.working_set.as_ref().map(blob).transpose()?,
+            edits: manifest.edits.iter().map(blob).collect::<Result<_, _>>()?,
         })
     }
 
