@@ -31,10 +31,12 @@ def echo(connection, data=b"x"):
         return connection.recv(9) == data
     except OSError as error:
         return type(error).__name__
-def ask(connection, host, body=b""):
-    head = f"PUT / HTTP/1.1\\r\\nHost: {host}\\r\\nConnection: close\\r\\n"
+def fetch(connection, host, path, body=b""):
+    head = f"PUT {path} HTTP/1.1\\r\\nHost: {host}\\r\\nConnection: close\\r\\n"
     connection.sendall(f"{head}Content-Length: {len(body)}\\r\\n\\r\\n".encode() + body)
-    return b"".join(iter(lambda: connection.recv(9999), b"")).split(b"\\r\\n\\r\\n")[1].decode()
+    return b"".join(iter(lambda: connection.recv(9999), b"")).split(b"\\r\\n\\r\\n", 1)[1]
+def ask(connection, host, body=b""):
+    return fetch(connection, host, "/", body).decode()
 """
 
 
@@ -91,19 +93,19 @@ for name, answer in ("a.test", "203.0.113.10"), ("b.test", "no such name"):
     resolved = call("POST", f"{box.path}/exec", {"args": ["/tmp/resolve", name]})
     assert resolved["stdout"] == answer, resolved
 
-# At this rate the upload would take a quarter of an hour. It waits while a larger one ends.
+# At this rate each transfer would take a quarter of an hour. They wait while a larger one ends.
 box.allow("a.test", bytes_per_sec=1024)
 box.python(
     "import threading; done = []\n"
-    "put = lambda: done.append(ask(dial('a.test', 80), 'a.test', bytes(10**6)))\n"
-    "slow = threading.Thread(target=put); slow.start()"
+    "put = lambda: done.append(ask(dial('a.test', 80), 'a.test', bytes(10**6)).count('1000000'))\n"
+    "get = lambda: done.append(len(fetch(dial('a.test', 80), 'a.test', '/bytes/1000000')))\n"
+    "slow = [threading.Thread(target=it) for it in (put, get)]; [it.start() for it in slow]"
 )
-neighbour = Sandbox(TAG, network={"allow": ["a.test"]})
+neighbour = Sandbox(TAG, network={"allow": ["a.test"]}, ports=[7000])
 neighbour.python("ask(dial('a.test', 80), 'a.test', bytes(2 * 10**6))")
-call("DELETE", neighbour.path)
 box.expect("done", [])
-box.allow("a.test")
-assert json.loads(box.python("slow.join(); done[0]"))["body_length"] == 10**6
+box.allow("a.test", bytes_per_sec=1 << 30)
+box.expect("[it.join() for it in slow]; sorted(done)", [2, 10**6])
 
 if box.info["rung"] == "microvm":
     box.python(
@@ -114,6 +116,7 @@ if box.info["rung"] == "microvm":
     tag = box.branch()
     children = [Sandbox(tag) for _ in range(4 if IS_FULL else 1)]
     for child in children:
+        assert child.info["network"]["bytes_per_sec"] == 1 << 30
         child.expect("reader.join(); seen", ["reset"])
         child.expect("echo(kept)", *CUT)
         child.expect("anew = dial('203.0.113.10'); echo(anew), dial('b.test')", (True, UNKNOWN))
@@ -137,13 +140,34 @@ with socket.create_server(("", 0)) as own:
     for address in "198.51.100.2", "10.42.0.1":
         box.expect(f"dial({address!r}, {port})", REFUSED)
 box.expect("dial('169.254.77.7'), echo(dial('b.test'))", (REFUSED, True))
+# Nor is a neighbour, which has this guest's own address, or the host's port that leads to it.
+neighbour.python("server = socket.create_server(('', 7000))")
+exposed = int(neighbour.info["ports"][0]["address"].rpartition(":")[2])
+box.expect(f"dial('10.42.0.2', 7000), dial('10.42.0.1', {exposed})", (REFUSED, REFUSED))
+neighbour.expect("isinstance(dial('10.42.0.2', 7000), str)", False)
+call("DELETE", neighbour.path)
 
 granted = box.allow(credentials=[{"domain": "api.test", "headers": {"Authorization": KEY}}])
 assert granted["network"]["credential_domains"] == ["api.test"] and KEY not in str(granted)
 secure = (
     "ssl.create_default_context().wrap_socket(dial('api.test', 443), server_hostname='api.test')"
 )
-described = json.loads(box.python(f"import ssl; ask({secure}, 'api.test')"))
+box.expect(f"import ssl; len(fetch({secure}, 'api.test', '/bytes/9'))", 9)
+if box.info["rung"] == "microvm":
+    # Before the mock has echoed the key. A text that the guest does hold shows that the search works.
+    held = os.urandom(12).hex()
+    box.python(f"held = {held!r}")
+    tag = box.branch()
+    call("POST", f"/v1/snapshots/{tag}/sync")
+    own, base = (call("GET", f"/v1/snapshots/{it}/info")["files"] for it in (tag, TAG))
+    paths = {it["path"] for it in own} - {it["path"] for it in base}
+    paths |= set(map(str, Path(os.environ["WARMFORK_DATA_DIR"]).glob("catalog.db*")))
+    assert [subprocess.call(["grep", "-qF", it, *paths]) for it in (held, KEY)] == [0, 1]
+    child = Sandbox(tag)
+    assert child.info["network"]["credential_domains"] == []
+    call("DELETE", child.path)
+    call("DELETE", f"/v1/snapshots/{tag}")
+described = json.loads(box.python(f"ask({secure}, 'api.test')"))
 assert described["headers"]["authorization"] == KEY
 assert KEY not in box.python("ask(dial('api.test', 80), 'api.test')")
 call("DELETE", box.path)

@@ -28,12 +28,13 @@ async def drive(session):
         assert result.is_error, result
         return result.content[0].text
 
-    assert "forkserver" in (await call("graph_sandbox"))["warm_rungs"]
     assert "not an action" in await refusal("graph_sandbox", action="run")
     assert "no argument `code`" in await refusal("graph_sandbox", code="1")
     tag = os.environ["WARMFORK_TEST_TAG"]
     made = await call("create_sandboxes", snapshot_tag=tag, labels={"by": ODD})
     box = {"sandbox_id": made["items"][0]["id"]}
+    rung = made["items"][0]["rung"]
+    assert rung in (await call("graph_sandbox"))["warm_rungs"]
     assert (await call("list_sandboxes", label=[f"by={ODD}"])) == made
 
     await call("write_file", path=f"/tmp/{ODD}", content=ODD, **box)
@@ -64,9 +65,23 @@ async def drive(session):
         text, offset = text + output["stdout"], output["next_offset"]
     assert (text, offset) == ("aé", 3)
 
+    assert (await call("expose_port", port=7000, **box))["port"] == 7000
+    assert (await call("set_network", allow=[], **box))["network"]["allow"] == []
+    if rung == "microvm":
+        await call("run_cell", code="x = 1", **box)
+        branch = {"tag": (await call("branch_sandbox", **box))["tag"]}
+        await call("run_cell", code="x = 2", **box)
+        assert (await call("pause_sandbox", **box))["status"] == "paused"
+        assert (await call("resume_sandbox", **box))["status"] == "running"
+        assert (await call("run_cell", code="x", **box))["result"] == "2"
+        await call("rollback_sandbox", **branch, **box)
+        assert (await call("run_cell", code="x", **box))["result"] == "1"
+        await call("delete_snapshot", **branch)
+
     await call("delete_sandbox", **box)
     assert "sandbox_not_found" in await refusal("exec", args=["true"], **box)
     assert "sandbox_not_found" in await refusal("delete_sandbox", sandbox_id="../snapshots/" + tag)
+    print("checked on", rung)
 
 
 async def main(kind, target, *arguments):

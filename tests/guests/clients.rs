@@ -23,7 +23,7 @@ fn drive(world: &World, mut client: Command, script: &str) {
     assert_eq!(client.finish().ok(), "all checked\n");
 }
 
-fn installed(path: &str) -> PathBuf {
+pub fn installed(path: &str) -> PathBuf {
     Path::new(&variable("WARMFORK_TEST_CLIENTS")).join(path)
 }
 

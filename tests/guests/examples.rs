@@ -26,10 +26,12 @@ fn sdk_python() -> String {
 }
 
 fn run_workload(world: &World, name: &str, tag: &str) {
-    let mut workload = Command::new(sdk_python());
+    world.info(tag);
+    let (before, mut workload) = (world.footprint(), Command::new(sdk_python()));
     workload.args(["sdk/workloads.py", name, tag]).env_remove("WARMFORK_TOKEN");
     workload.env("WARMFORK_DATA_DIR", world.data_dir());
     assert_eq!(workload.env("WARMFORK_URL", world.daemon().url()).finish().ok(), "all checked\n");
+    world.await_nothing_since(&before);
 }
 
 pub fn rollouts_are_searched_and_graded_through_the_sdk(world: &World) {

@@ -168,3 +168,34 @@ pub fn a_pool_gives_renewed_guests(world: &World) {
     drop(taken);
     world.await_nothing_since(&before);
 }
+
+pub fn creates_are_sized_admitted_and_sent_again(world: &World) {
+    const JSON: &str = "Content-Type: application/json";
+    let (tag, mut serve) = (world.python(), Daemon::command(world.data_dir()));
+    let daemon = Daemon::start(serve.args(["--memory-budget-mib", "1024", "--queue-secs", "1"]));
+    let create = |key: &str, mut request: Value| {
+        request["snapshot_tag"] = tag.clone().into();
+        let headers = [JSON, &format!("Idempotency-Key: {key}")];
+        daemon.send("POST", "/v1/sandboxes", &headers, request.to_string())
+    };
+    create("a", json!({"memory_mib": 4096})).refuses(400, "invalid_argument", "has 512");
+    create("a", json!({"vcpus": 3})).refuses(400, "invalid_argument", "has 2");
+
+    let request = json!({"n": 2, "vcpus": 1, "ttl_secs": scaled(600)});
+    let made = create("a", request.clone()).json(201);
+    assert_fields!(made[0]["limits"], {"cpu_millicores": 1000});
+    assert_eq!(create("a", request).json(201), made);
+    create("a", json!({"n": 1})).refuses(409, "idempotency_conflict", "another body");
+    let refused = create("b", json!({}));
+    refused.refuses(429, "overloaded", "budget");
+    assert!(refused.header("retry-after").is_some());
+
+    let [kept, brief] = [0, 1].map(|n| daemon.sandbox(made[n]["id"].as_str().unwrap()));
+    for (sandbox, ttl) in [(&kept, scaled(1)), (&brief, scaled(1)), (&kept, scaled(600))] {
+        let change = json!({"ttl_secs": ttl}).to_string();
+        daemon.send("PATCH", &sandbox.path(), &[JSON], change).json(200);
+    }
+    eventually("the other has expired", || brief.get("").status == 404);
+    assert_eq!(kept.python("6 * 7"), "42");
+    eventually("its place is free", || create("b", json!({})).status == 201);
+}

@@ -31,6 +31,7 @@ mod lineage;
 mod paging;
 mod resources;
 mod rest;
+mod sdks;
 mod slow;
 mod storage_faults;
 mod transitions;
@@ -189,6 +190,13 @@ const TESTS: &[Test] = tests![
         streams_go_on_through_branches,
         forkds_recipes_reach_a_guest_in_its_namespace,
         a_pool_gives_renewed_guests,
+        creates_are_sized_admitted_and_sent_again,
+    ],
+    sdks: [
+        the_official_mcp_client_branches,
+        the_typescript_sdk_branches,
+        schemathesis_checks_the_replies_that_need_a_microvm,
+        forkds_sandbox_speaks_to_the_agent_listener,
     ],
     library: [snippets_run_in_children_of_one_parent],
     clock: [

@@ -16,6 +16,9 @@ const SLOW_IN_THE_LAB: &[&str] = &[
     "paging::a_dead_handler_fails_its_child",
     "resources::a_branch_after_freeing_and_refilling_reads_back",
     "resources::modules_travel_in_a_pack_of_any_image",
+    "sdks::schemathesis_checks_the_replies_that_need_a_microvm",
+    "sdks::the_official_mcp_client_branches",
+    "sdks::the_typescript_sdk_branches",
     "storage_faults::a_full_disk_fails_only_the_branch",
 ];
 

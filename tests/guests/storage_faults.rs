@@ -34,7 +34,7 @@ pub fn a_full_disk_fails_only_the_branch(world: &World) {
     let unwaited = source.post("branch", json!({"tag": tag, "mode": "live", "wait": false}));
     let synced = daemon.post(&format!("/v1/snapshots/{tag}/sync"), json!({}));
     let other = world.tag("also-too-large");
-    let failed = ["branch", "pause"].map(|verb| source.post(verb, json!({"tag": other})));
+    let failed = [source.post("branch", json!({"tag": other})), source.post("pause", json!({}))];
     drop(filler);
     source.python("is_running = False; thread.join()");
 

@@ -148,6 +148,7 @@ fn what_is_misspelt_or_cannot_be_had_is_never_ignored() {
         .post("processes", json!({"args": ["sh"], "pty": {"rows": 1, "cols": 1, "x": 1}}))
         .refuses(422, "invalid_field", "pty.x");
     assert_eq!(sandbox.get("processes").json(200), json!([]));
+    sandbox.post("interrupt", json!({"x": 1})).refuses(422, "invalid_field", "`x`");
 
     let unnamed = create(json!({"per_child_netns": true})).json(201)[0].clone();
     assert!(unnamed["netns"].is_null() && unnamed["warning"].to_string().contains("microVM"));

@@ -81,10 +81,10 @@ fn what_needs_a_microvm_says_so() {
         let sandbox = daemon.fork(&tag);
         let name = format!("needs-{rung}");
         daemon.post("/v1/workspaces", json!({"name": name, "snapshot_tag": tag})).json(201);
-        let mut refusals = ["branch", "rollback", "pause", "resume"]
-            .map(|verb| sandbox.post(verb, json!({"tag": "free"})))
-            .into_iter()
-            .collect::<Vec<_>>();
+        let mut refusals = Vec::from(
+            ["branch", "rollback"].map(|verb| sandbox.post(verb, json!({"tag": "free"}))),
+        );
+        refusals.extend(["pause", "resume"].map(|verb| sandbox.post(verb, json!({}))));
         refusals.push(daemon.post(&format!("/v1/workspaces/{name}/suspend"), json!({})));
         refusals.push(
             daemon.post("/v1/sandboxes", json!({"snapshot_tag": tag, "min_isolation": "microvm"})),

@@ -1,12 +1,14 @@
 """Has Schemathesis call each operation of the daemon at WARMFORK_URL, on real sandboxes.
 
 No reply may be a 500, or outside `/openapi.json`. WARMFORK_TEST_TAG is only built upon.
+With a pattern as its argument it calls only the paths that match, and each must succeed once.
 """
 
 from __future__ import annotations
 
 import itertools
 import os
+import re
 import sys
 import tempfile
 import traceback
@@ -35,7 +37,9 @@ URL = os.environ["WARMFORK_URL"].rstrip("/")
 TOKEN = os.environ.get("WARMFORK_TOKEN")
 HEADERS = {"Authorization": f"Bearer {TOKEN}"} if TOKEN else {}
 SCALE = int(os.environ.get("WARMFORK_TIME_SCALE", "1"))
+PATIENTLY: dict[str, Any] = {"headers": HEADERS, "timeout": 60 * SCALE}
 IS_FULL = os.environ.get("WARMFORK_TEST_SIZE") == "full"
+ONLY = sys.argv[1] if sys.argv[1:] else None
 # Every snapshot that this run makes has a tag that starts so.
 PREFIX = f"schema-{uuid.uuid4().hex[:8]}"
 
@@ -68,15 +72,21 @@ def real_things(client: Client, path: str) -> Iterator[dict[str, Any]]:
         if "/processes" in path:
             # It ends by itself, so that no request waits for it for ever.
             real["processes"] = sandbox.spawn("echo; cat", pty=(24, 80), timeout_secs=2 * SCALE).id
+    if path.startswith("/v1/workspaces/"):
+        real["workspaces"] = PREFIX
+        workspace = {"name": PREFIX, "snapshot_tag": PREFIX}
+        httpx.post(f"{URL}/v1/workspaces", json=workspace, **PATIENTLY).raise_for_status()
+        if path.endswith("/resume"):
+            httpx.post(f"{URL}/v1/workspaces/{PREFIX}/suspend", json={}, **PATIENTLY)
     if path.startswith("/v1/builds/"):
-        real["builds"] = httpx.get(f"{URL}/v1/builds", headers=HEADERS).json()[-1]["id"]
+        real["builds"] = httpx.get(f"{URL}/v1/builds", **PATIENTLY).json()[-1]["id"]
     try:
         yield real
     finally:
-        for build in httpx.get(f"{URL}/v1/builds", headers=HEADERS).json():
+        for build in httpx.get(f"{URL}/v1/builds", **PATIENTLY).json():
             # Its log ends when it does.
-            log = f"{URL}/v1/builds/{build['id']}/log?follow=true"
-            httpx.get(log, headers=HEADERS, timeout=None)
+            httpx.get(f"{URL}/v1/builds/{build['id']}/log?follow=true", **PATIENTLY)
+        httpx.delete(f"{URL}/v1/workspaces/{PREFIX}", **PATIENTLY)
         with suppress(NotFound):
             client.delete_pool(PREFIX)
         for sandbox in client.sandboxes():
@@ -131,6 +141,7 @@ def aim(case: schemathesis.Case[Any], real: dict[str, Any], turn: int) -> None:
             "user": "root",
             "args": ["true"],
             "workdir": "/",
+            **({"tag": PREFIX} if case.path.endswith("/rollback") else {}),
         }
         for fields in (case.query, case.body):
             if isinstance(fields, dict):
@@ -143,13 +154,13 @@ def exercise(operation: Any, real: dict[str, Any], statuses: Counter[int]) -> No
     def check(case: schemathesis.Case[Any]) -> None:
         aim(case, real, next(turns))
         confine(case)
-        response = case.call(headers=HEADERS, timeout=60 * SCALE)
+        response = case.call(**PATIENTLY)
         statuses[response.status_code] += 1
         assert response.status_code != 500, f"{response.text}\n{case.as_curl_command()}"
         case.validate_response(response, checks=CHECKS)
 
     settings = hypothesis.settings(
-        max_examples=200 if IS_FULL else 12,
+        max_examples=4 if ONLY else 200 if IS_FULL else 12,
         derandomize=not IS_FULL,
         database=None,
         deadline=None,
@@ -163,6 +174,7 @@ def exercise(operation: Any, real: dict[str, Any], statuses: Counter[int]) -> No
         with suppress(Unsatisfiable):
             settings(cases(check))()
     assert statuses, "no request could be made"
+    assert not ONLY or min(statuses) < 300, f"none succeeded: {statuses}"
 
 
 def main() -> None:
@@ -170,7 +182,7 @@ def main() -> None:
     operations = [result.ok() for result in schema.get_all_operations()]
     has_failed = False
     with Client() as client:
-        for operation in operations:
+        for operation in (it for it in operations if re.search(ONLY or "", it.path)):
             statuses: Counter[int] = Counter()
             with real_things(client, operation.path) as real:
                 try:

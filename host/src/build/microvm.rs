@@ -1,6 +1,7 @@
 //! A stage in a microVM: booting or restoring its guest, and taking its snapshot.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use warmfork_layers::Stack;
 use warmfork_protocol::{READY_LINE, Request, Setting, VSOCK_PORT};
@@ -29,6 +30,7 @@ const KERNEL_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 init_on_alloc=0
     transparent_hugepage=never psi=0 nowatchdog audit=0 irqaffinity=0 \
     pci=off i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd \
     tsc=nowatchdog cryptomgr.notests no_timer_check";
+const BOOT_POLL: Duration = Duration::from_secs(2);
 /// CPython rewrites its bytecode over a function's first calls.
 const REHEARSALS: usize = 10;
 
@@ -199,8 +201,9 @@ impl Core {
         // The line is quicker, but a kernel's message can split it, and the console can be elsewhere.
         let answers = async {
             loop {
-                tokio::time::sleep(self.config.limit(2)).await;
-                if vm.connect(VSOCK_PORT).await.is_ok() {
+                tokio::time::sleep(BOOT_POLL).await;
+                let attempt = tokio::time::timeout(self.config.limit(2), vm.connect(VSOCK_PORT));
+                if let Ok(Ok(_)) = attempt.await {
                     break;
                 }
             }

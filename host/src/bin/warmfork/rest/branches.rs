@@ -88,7 +88,7 @@ pub async fn rollback(
     Ok(Json(daemon.describe(&sandbox)))
 }
 
-/// Stores a sandbox durably, and frees its memory. Any body is ignored.
+/// Stores a sandbox durably, and frees its memory.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", params(("id" = String, Path)),
     responses((status = 200, body = Sandbox), (status = "default", body = ErrorBody)))]
 pub async fn pause(daemon: Shared, id: Name) -> Reply<Json<Sandbox>> {
@@ -97,7 +97,7 @@ pub async fn pause(daemon: Shared, id: Name) -> Reply<Json<Sandbox>> {
     Ok(Json(daemon.describe(&in_slot(daemon.branch_slot()?, paused).await?)))
 }
 
-/// Lets a paused sandbox go on, under the same id. Any body is ignored.
+/// Lets a paused sandbox go on, under the same id.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/resume", params(("id" = String, Path)),
     responses((status = 200, body = Sandbox), (status = "default", body = ErrorBody)))]
 pub async fn resume(daemon: Shared, id: Name) -> Reply<Json<Sandbox>> {

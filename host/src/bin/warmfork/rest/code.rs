@@ -41,7 +41,7 @@ pub async fn cell(daemon: Shared, id: Name, request: Body<EvalRequest>) -> Reply
     daemon.evaluate::<CellReply>(id, request, Eval::rich).await
 }
 
-/// Raises `KeyboardInterrupt` in the Python code that runs. Its variables stay. Any body is ignored.
+/// Raises `KeyboardInterrupt` in the Python code that runs. Its variables stay.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/interrupt", params(("id" = String, Path)),
     responses((status = 204), (status = "default", body = ErrorBody)))]
 pub async fn interrupt(daemon: Shared, id: Name) -> Reply<StatusCode> {

@@ -57,6 +57,13 @@ pub async fn check(request: Request, next: Next) -> Reply<Response> {
         }
     }
     let request = match &operation["requestBody"]["content"]["application/json"]["schema"] {
+        Value::Null if method == "post" && operation["requestBody"].is_null() => {
+            let (head, bytes) = whole_body(request).await?;
+            let body: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+            let names = body.as_object().into_iter().flat_map(|it| it.keys()).take(MAX_NAMED);
+            unknown.extend(names.map(|name| complaint("field", "", name, std::iter::empty())));
+            Request::from_parts(head, bytes.into())
+        }
         Value::Null => request,
         schema => {
             let (head, bytes) = whole_body(request).await?;

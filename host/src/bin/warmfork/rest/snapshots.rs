@@ -127,7 +127,7 @@ pub async fn compact(
     Ok(Json(daemon.controller.snapshots().compact(compact).await?.into()))
 }
 
-/// Answers when the snapshot is written, and would survive a power loss. Any body is ignored.
+/// Answers when the snapshot is written, and would survive a power loss.
 #[utoipa::path(post, path = "/v1/snapshots/{tag}/sync", params(("tag" = String, Path)),
     responses((status = 200, body = Snapshot), (status = "default", body = ErrorBody)))]
 pub async fn sync(daemon: Shared, tag: Name) -> Reply<Json<Snapshot>> {
