@@ -6,6 +6,13 @@ pub fn a_fork_computes_on_every_cpu(world: &World) {
     let child = world.sandbox();
     assert_eq!(child.python("import os; os.sched_getaffinity(0)"), "{0, 1}");
     assert_eq!(world.sandbox().sh("nproc"), "2");
+    let (tag, all) = (
+        child.branch(),
+        "{len(os.sched_getaffinity(int(it))) for it in os.listdir('/proc/self/task')}",
+    );
+    assert_eq!([child.python(all), world.daemon().fork(&tag).python(all)], ["{2}", "{2}"]);
+    assert_eq!(world.daemon().fork(&tag).sh("nproc"), "2");
+    world.delete_snapshots(&[&tag]);
     let sums = child.python(
         "import os\ndef on(cpu):\n    os.sched_setaffinity(0, [cpu])\n\
          \x20   return float(np.sqrt(np.arange(1000.0) ** 2).sum())\n\

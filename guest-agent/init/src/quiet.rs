@@ -38,23 +38,26 @@ pub fn settle() {
     }
 }
 
+pub fn threads_of(processes: impl IntoIterator<Item = Pid>) -> Vec<Pid> {
+    let folders = processes.into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")));
+    let thread = |entry: fs::DirEntry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
+    folders.flatten().flatten().filter_map(thread).collect()
+}
+
 /// Holds threads on the first CPU, so that a child's renewal wakes no other. Dropping it lets go.
 /// Until then none of them can preempt the agent, so code that it has sent never starts held.
 pub struct Gathered(Vec<(Pid, CpuSet)>);
 
 impl Gathered {
-    pub fn threads_of(processes: impl IntoIterator<Item = Pid>) -> Self {
+    pub fn new(threads: &[Pid]) -> Self {
         let _ = set_real_time(true);
         let mut first_cpu = CpuSet::new();
         first_cpu.set(0);
-        let folders =
-            processes.into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")));
-        let gather = |entry: fs::DirEntry| {
-            let thread = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        let gather = |&thread: &Pid| {
             let allowed = sched_getaffinity(Some(thread)).ok()?;
             sched_setaffinity(Some(thread), &first_cpu).ok().map(|()| (thread, allowed))
         };
-        Self(folders.flatten().flatten().filter_map(gather).collect())
+        Self(threads.iter().filter_map(gather).collect())
     }
 }
 

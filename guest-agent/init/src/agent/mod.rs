@@ -9,6 +9,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use rustix::process::Pid;
 use warmfork_protocol::Ending;
 
 use crate::background::Background;
@@ -44,6 +45,8 @@ pub struct Agent {
     pub written: Option<Written>,
     /// From a build's end until a child's first user code, which gets every CPU.
     gathered: Option<Gathered>,
+    /// The agent's and the interpreter's, when the snapshot was built.
+    settled_threads: Vec<Pid>,
     expires_at: Option<Instant>,
 }
 
@@ -94,6 +97,7 @@ impl Agent {
             environment,
             written: None,
             gathered: None,
+            settled_threads: Vec::new(),
             expires_at: None,
         })
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use rustix::process::getpid;
+use rustix::process::{Pid, getpid};
 use warmfork_protocol::{Edit, Limits, Program, Renewal, Reply, Request, Setting};
 
 use super::Agent;
@@ -49,13 +49,19 @@ impl Agent {
             }
             Request::Answer { number, reply } => self.interpreter.answer(caller, number, &reply),
             Request::Eval { program, limits } => self.eval(caller, program, limits),
-            Request::Freeze => return done(self.workload.set_frozen(true)),
-            Request::Thaw => return done(self.workload.set_frozen(false)),
+            Request::Freeze => {
+                self.gather_if_at_rest();
+                return done(self.workload.set_frozen(true));
+            }
+            Request::Thaw => {
+                self.gathered = None;
+                return done(self.workload.set_frozen(false));
+            }
             Request::SetClock(now) => return done(set_clock(now)),
             Request::Settle => {
                 self.gathered = None;
-                let processes = [getpid()].into_iter().chain(self.interpreter.pid());
-                self.gathered = Some(Gathered::threads_of(processes));
+                self.settled_threads = self.own_threads();
+                self.gathered = Some(Gathered::new(&self.settled_threads));
                 quiet::settle();
                 return Ok(Some(Reply::Done));
             }
@@ -125,6 +131,21 @@ impl Agent {
             }
         }
         Ok(None)
+    }
+
+    fn own_threads(&self) -> Vec<Pid> {
+        quiet::threads_of([getpid()].into_iter().chain(self.interpreter.pid()))
+    }
+
+    /// So that a branch's children wake as a build's do. A thread that is at work, or is the user's,
+    /// could hand its one CPU down to all that it starts.
+    fn gather_if_at_rest(&mut self) {
+        let is_idle = self.call_deadline().is_none() && !self.background.is_running();
+        let threads = self.own_threads();
+        let are_settled = threads.iter().all(|thread| self.settled_threads.contains(thread));
+        if is_idle && are_settled && self.gathered.is_none() {
+            self.gathered = Some(Gathered::new(&threads));
+        }
     }
 
     fn status(&self) -> Reply {
