@@ -15,7 +15,7 @@ const MAX_WAITING: usize = 4096;
 const POLL: Duration = Duration::from_millis(20);
 const MOST_DISK_RESERVE_BYTES: u64 = 2 << 30;
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Admission {
     /// It is fair, and so is the queue.
     turn: tokio::sync::Mutex<()>,

@@ -3,11 +3,13 @@
 use std::env;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use warmfork_rootfs::Cache;
 
 use crate::Error;
+use crate::admission::Admission;
 use crate::reapers::Clock;
 
 /// The settings of a [`crate::Controller`].
@@ -45,6 +47,9 @@ pub struct Config {
     /// How long a fork or a resume waits for memory. The default is 10 s.
     pub queue_time: Duration,
     pub(crate) clock: Clock,
+    pub(crate) tenant: Option<String>,
+    /// That of the controller whose tenant this is.
+    pub(crate) admission: Option<Arc<Admission>>,
 }
 
 impl Config {
@@ -71,6 +76,8 @@ impl Config {
             min_free_disk_mib: None,
             queue_time: Duration::from_secs(10),
             clock: Clock::default(),
+            tenant: None,
+            admission: None,
         })
     }
 

@@ -10,11 +10,14 @@ use warmfork_vmm::kvm::cpu_can_virtualise;
 
 use crate::admission::Admission;
 use crate::approvals::Approvals;
+use crate::events::Journal;
 use crate::guest::random_bytes;
+use crate::metrics::Timings;
 use crate::microvm::MicroVmHost;
 use crate::pools::Pools;
 use crate::router::Rewards;
 use crate::rung::Findings;
+use crate::tenants::Account;
 use crate::{
     Config, Error, Isolation, KvStore, ParentRegistry, Rung, Sandbox, Snapshots, blocking, lock,
     namespaces, network, reapers,
@@ -46,7 +49,10 @@ pub(crate) struct Core {
     pub namespaces: namespaces::Host,
     pub networks: network::Host,
     pub pools: Pools,
-    pub admission: Admission,
+    pub admission: Arc<Admission>,
+    pub account: Account,
+    pub journal: Journal,
+    pub timings: Timings,
     /// Told when a sandbox may have a deadline that is earlier than any before.
     pub deadlines: Arc<Notify>,
     microvm: Result<MicroVmHost, Error>,
@@ -93,6 +99,9 @@ impl Controller {
         let microvm = MicroVmHost::start(&config).await;
         Ok(Self(Arc::new(Core {
             approvals: Approvals::new(&config.approved_snapshots, &snapshots).await?,
+            account: snapshots.account.clone(),
+            journal: snapshots.journal.clone(),
+            timings: Timings::new(config.tenant.as_deref().unwrap_or_default()),
             snapshots,
             sandboxes: Mutex::default(),
             parents: ParentRegistry::for_config(&config),
@@ -105,7 +114,7 @@ impl Controller {
             namespaces: namespaces::Host::new(),
             networks: network::Host::default(),
             pools: Pools::default(),
-            admission: Admission::default(),
+            admission: config.admission.clone().unwrap_or_default(),
             deadlines: Arc::default(),
             microvm: microvm
                 .map_err(|error| Error::needing(Rung::MicroVm.as_str(), error.to_string())),

@@ -79,6 +79,8 @@ pub enum ErrorCode {
     SecretsInSandbox,
     /// The host has no memory for more sandboxes. Try again later.
     Overloaded,
+    /// It would take the controller over its [`crate::Quota`].
+    QuotaExceeded,
     /// The guest did not boot, or its modules did not import.
     BuildFailed,
     /// A child could not be made its own, so the fork was undone.
@@ -125,6 +127,7 @@ impl ErrorCode {
             Self::PoolNotFound => "pool_not_found",
             Self::SecretsInSandbox => "secrets_in_sandbox",
             Self::Overloaded => "overloaded",
+            Self::QuotaExceeded => "quota_exceeded",
             Self::BuildFailed => "build_failed",
             Self::RenewalFailed => "renewal_failed",
             Self::Unavailable => "unavailable",
@@ -160,6 +163,7 @@ impl Error {
             self.code,
             InvalidArgument
                 | BuildFailed
+                | QuotaExceeded
                 | SnapshotNotFound
                 | SnapshotNotApproved
                 | SnapshotWriting

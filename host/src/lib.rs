@@ -32,6 +32,7 @@ mod controller;
 mod display;
 mod doctor;
 mod error;
+mod events;
 mod execution;
 mod fan_out;
 mod fork;
@@ -41,6 +42,7 @@ mod labels;
 mod ladder;
 mod launch;
 mod log;
+mod metrics;
 mod microvm;
 mod namespaces;
 mod network;
@@ -53,6 +55,7 @@ mod rung;
 mod sandbox;
 mod setup;
 mod snapshots;
+mod tenants;
 mod workspaces;
 
 pub use build::{Build, Step};
@@ -62,6 +65,7 @@ pub use controller::Controller;
 pub use display::{Display, Table};
 pub use doctor::{Check, CheckStatus, doctor};
 pub use error::{Error, ErrorCode};
+pub use events::{Event, EventKind, Events};
 pub use execution::{Eval, Exception, Exec, Execution, Limits, Outcome, Stream};
 pub use fan_out::{BranchResult, FanOut, FanOutResult};
 pub use fork::Fork;
@@ -69,6 +73,7 @@ pub use kv::{KvForkStats, KvStats, KvStore};
 pub use labels::{Selector, Update};
 pub use ladder::{Ladder, RungStatus};
 pub use launch::{Language, Ready, shell};
+pub use metrics::metrics;
 pub use network::{Credential, Network, NetworkInfo};
 pub use packs::{Import, Pack, Transfer};
 pub use pools::PoolInfo;
@@ -81,17 +86,25 @@ pub use rung::{
 };
 pub use sandbox::{
     Branch, BranchMode, Download, FileInfo, FileKind, Files, GuestStatus, Output, PendingBranch,
-    Process, ProcessInfo, Sandbox, SandboxInfo, SandboxState, Spawn, Upload,
+    Process, ProcessInfo, Sandbox, SandboxInfo, SandboxState, Spawn, Upload, Usage,
 };
 pub use setup::FirecrackerRelease;
 pub use snapshots::{
     Compact, SnapshotDetail, SnapshotFile, SnapshotInfo, SnapshotStatus, Snapshots,
 };
+pub use tenants::Quota;
 pub use workspaces::{Workspace, WorkspaceStatus};
 
 /// Runs blocking work off the async threads.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     joined(tokio::task::spawn_blocking(work)).await
+}
+
+/// A task that outlives its caller, and is logged as part of the caller's work.
+fn spawn<T: Send + 'static>(
+    work: impl Future<Output = T> + Send + 'static,
+) -> tokio::task::JoinHandle<T> {
+    tokio::spawn(tracing::Instrument::in_current_span(work))
 }
 
 /// A task's result. A panic is passed on, and a task that the runtime's end cancelled never ends.

@@ -229,7 +229,7 @@ impl Controller {
         }
         let (claim, changed) =
             (Claim(self.clone(), name.into()), change(self.clone(), name.into()));
-        joined(tokio::spawn(async move { (changed.await, claim).0 })).await
+        joined(crate::spawn(async move { (changed.await, claim).0 })).await
     }
 
     async fn start_workspace(

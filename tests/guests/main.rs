@@ -28,6 +28,7 @@ mod layers;
 mod library;
 mod lifetimes;
 mod lineage;
+mod operating;
 mod paging;
 mod resources;
 mod rest;
@@ -197,6 +198,10 @@ const TESTS: &[Test] = tests![
         the_typescript_sdk_branches,
         schemathesis_checks_the_replies_that_need_a_microvm,
         forkds_sandbox_speaks_to_the_agent_listener,
+    ],
+    operating: [
+        a_tenants_microvm_is_counted_while_it_runs,
+        forks_and_branches_are_timed_and_a_loss_is_told,
     ],
     library: [snippets_run_in_children_of_one_parent],
     clock: [

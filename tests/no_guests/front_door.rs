@@ -4,19 +4,19 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::Value;
-use warmfork_tests::{Daemon, Finish, assert_fields, scratch, tool, warmfork};
+use warmfork_tests::{Daemon, Finish, assert_fields, eventually, scratch, tool, warmfork};
 
 use crate::daemon;
 
 const TOKEN: &str = "0123456789abcdef0123";
 
-fn write(folder: &Path, name: &str, bytes: impl AsRef<[u8]>) -> String {
+pub fn write(folder: &Path, name: &str, bytes: impl AsRef<[u8]>) -> String {
     fs::write(folder.join(name), bytes).unwrap();
     folder.join(name).to_str().unwrap().into()
 }
 
 /// As a Windows editor would save it.
-fn from_windows(text: &str) -> String {
+pub fn from_windows(text: &str) -> String {
     format!("\u{feff}{}", text.replace('\n', "\r\n"))
 }
 
@@ -63,11 +63,16 @@ fn an_unsafe_start_is_refused() {
     warmfork(folder.path(), &["serve", "--bind", "0.0.0.0:0"]).finish().fails(1, &["--token-file"]);
 }
 
-#[test]
-fn tls_replaces_http() {
+/// A key and its certificate, which is its own authority.
+fn self_signed() -> String {
     let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout - -subj /CN=test \
         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
-    let pem = tool("openssl", &request.split(' ').collect::<Vec<_>>());
+    tool("openssl", &request.split(' ').collect::<Vec<_>>())
+}
+
+#[test]
+fn tls_replaces_http_and_its_certificate_is_renewed() {
+    let pem = self_signed();
     let (daemon, folder) = daemon(|command, folder| {
         let both = write(folder, "windows.pem", from_windows(&pem));
         command.env("FORKD_TLS_CERT", &both).env("FORKD_TLS_KEY", &both);
@@ -86,6 +91,14 @@ fn tls_replaces_http() {
     assert_eq!(list(&url).env("SSL_CERT_FILE", &trusted).finish().ok(), "[]\n");
     list(&url).finish().fails(1, &["certificate"]);
     list(&daemon.url()).finish().fails(1, &["cannot reach"]);
+
+    write(folder.path(), "windows.pem", "half of one");
+    eventually("it is refused", || daemon.log().contains("kept the certificate"));
+    list(&url).env("SSL_CERT_FILE", &trusted).finish().ok();
+    let renewed = write(folder.path(), "windows.pem", self_signed());
+    eventually("it is taken", || daemon.log().contains("reloaded the certificate"));
+    list(&url).env("SSL_CERT_FILE", &renewed).finish().ok();
+    list(&url).env("SSL_CERT_FILE", &trusted).finish().fails(1, &["certificate"]);
 }
 
 #[test]
@@ -97,13 +110,17 @@ fn the_audit_log_has_a_line_for_each_request() {
     });
     let (agent, token) =
         (r#"User-Agent: a "quoted" \ agent"#, format!("Authorization: Bearer {TOKEN}"));
-    daemon.send("DELETE", "/v1/sandboxes/s?secret=1", &[agent, &token], "");
-    daemon.get("/version");
+    let named = daemon.with("X-Request-Id: mine-1");
+    let own = named.send("DELETE", "/v1/sandboxes/s?secret=1", &[agent, &token], "");
+    let made_up = daemon.with("X-Request-Id: not \"plain\"").get("/version");
+    assert_eq!(own.header("x-request-id"), Some("mine-1"));
+    assert_eq!(made_up.header("x-request-id").unwrap().len(), 16);
     let log = fs::read_to_string(folder.path().join("logs/audit")).unwrap();
     let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert_eq!(lines.len(), 2);
     assert_fields!(lines[0], {"method": "DELETE", "path": "/v1/sandboxes/s", "status": 404, "ua": r#"a "quoted" \ agent"#});
-    assert_fields!(lines[1], {"path": "/version", "status": 401, "ua": ""});
+    assert_fields!(lines[0], {"request_id": "mine-1", "token": "token-file", "tenant": null});
+    assert_fields!(lines[1], {"path": "/version", "status": 401, "ua": "", "token": null, "request_id": made_up.header("x-request-id")});
     assert!(
         lines[0]["latency_us"].is_u64()
             && lines[0]["ts"].as_str().unwrap().len() == "2026-01-01T00:00:00Z".len()

@@ -1,6 +1,8 @@
 //! What the binary does before any guest starts. These run on a host without KVM.
 
+mod access;
 mod cli;
+mod connections;
 mod front_door;
 mod requests;
 mod stored;

@@ -13,10 +13,12 @@ mod clients;
 mod kv;
 mod library;
 mod lifetimes;
+mod observing;
 mod operator;
 mod routing;
 mod sandboxes;
 mod sdks;
+mod tenants;
 mod walls;
 
 use std::path::PathBuf;

@@ -30,7 +30,15 @@ impl Daemon {
         let mut log = String::new();
         let address = lines.find_map(|line| {
             log += &format!("{line}\n");
-            Some(line.split_once("listening on ")?.1.split_once("://")?.1.to_owned())
+            Some(
+                line.split_once("listening on ")?
+                    .1
+                    .split_once("://")?
+                    .1
+                    .split('"')
+                    .next()?
+                    .to_owned(),
+            )
         });
         let Some(address) = address else {
             panic!("the daemon ended with {:?}:\n{log}", process.wait())
@@ -40,7 +48,7 @@ impl Daemon {
         std::thread::spawn(move || {
             lines.for_each(|line| *later.lock().unwrap() += &format!("{line}\n"))
         });
-        Self { process, api: Api { address }, log }
+        Self { process, api: Api { address, headers: Vec::new() }, log }
     }
 
     pub fn pid(&self) -> u32 {

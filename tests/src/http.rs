@@ -14,6 +14,8 @@ use crate::scaled;
 pub struct Api {
     /// `host:port`.
     pub address: String,
+    /// Sent with each request but a conversation's.
+    pub headers: Vec<String>,
 }
 
 #[derive(Debug, Default)]
@@ -28,6 +30,14 @@ pub struct Reply {
 impl Api {
     pub fn url(&self) -> String {
         format!("http://{}", self.address)
+    }
+
+    pub fn with(&self, header: &str) -> Self {
+        Self { headers: [&self.headers[..], &[header.into()]].concat(), ..self.clone() }
+    }
+
+    pub fn bearing(&self, token: &str) -> Self {
+        self.with(&format!("Authorization: Bearer {token}"))
     }
 
     pub fn get(&self, path: &str) -> Reply {
@@ -83,7 +93,10 @@ impl Api {
     ) -> TcpStream {
         let mut stream = TcpStream::connect(&self.address).unwrap();
         stream.set_read_timeout(Some(Duration::from_secs(scaled(180)))).unwrap();
-        let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
+        let headers: String =
+            (self.headers.iter().map(String::as_str).chain(headers.iter().copied()))
+                .map(|header| format!("{header}\r\n"))
+                .collect();
         let (host, length) = (&self.address, body.as_ref().len());
         let request = format!(
             "{method} {path} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\

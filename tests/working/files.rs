@@ -36,8 +36,12 @@ pub fn files_keep_their_bytes_modes_and_names(shop: &Workshop) {
 
     // An upload that is given up leaves the old file, and no draft.
     let mut half = std::net::TcpStream::connect(&api.address).unwrap();
-    write!(half, "PUT {} HTTP/1.1\r\nHost: x\r\nContent-Length: 9999999\r\n\r\n", at("", &path))
-        .unwrap();
+    write!(
+        half,
+        "PUT {} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9999999\r\n\r\n",
+        at("", &path)
+    )
+    .unwrap();
     half.write_all(&bytes[..300_000]).unwrap();
     let entries = || api.get(&at("/list", "/work/new")).json(200).as_array().unwrap().len();
     eventually("there is a draft", || entries() == 2);

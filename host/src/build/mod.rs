@@ -34,7 +34,7 @@ use crate::controller::Core;
 use crate::guest::CallError;
 use crate::log::Log;
 use crate::snapshots::stage_tag;
-use crate::{Controller, Error, ErrorCode, Rung, SnapshotInfo};
+use crate::{Controller, Error, ErrorCode, EventKind, Rung, SnapshotInfo};
 
 impl Controller {
     /// Runs the stages that no earlier build has run, and stores the snapshot. If the tag already
@@ -43,10 +43,15 @@ impl Controller {
         let core = &self.0;
         build.check()?;
         core.check_disk()?;
-        core.holder_of_tag(&build, None).await?;
+        core.snapshots.check_quota().await?;
+        let earlier = core.holder_of_tag(&build, None).await?;
         let log = Log::new(build.progress.clone());
         let plan = core.plan(Arc::new(build)).await?;
+        let _charge = core.account.charge(1, u64::from(plan.machine.memory_mib) << 20)?;
         let snapshot = core.carry_out(&plan, &log).await?;
+        if earlier.as_ref() != Some(&snapshot.summary.id) {
+            core.journal.note(EventKind::SnapshotCreated, &snapshot.tag);
+        }
         core.snapshots.describe(&snapshot).await
     }
 }

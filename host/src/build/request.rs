@@ -259,6 +259,15 @@ impl Build {
         Self { progress: Arc::new(progress), ..self }
     }
 
+    /// Whether it reads any path of the host's that its author chose.
+    pub fn names_paths(&self) -> bool {
+        let is_local =
+            matches!(&self.root, Root::Image(Ok(source)) if !matches!(source, Source::Registry(_)));
+        is_local
+            || self.kernel.is_some()
+            || self.steps.iter().chain(&self.after_ready).any(Step::copies)
+    }
+
     /// Finds the mistakes that need no look at a file or a host. [`crate::Controller::build`] does
     /// so too.
     pub fn check(&self) -> Result<(), Error> {

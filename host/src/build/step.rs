@@ -75,6 +75,10 @@ impl Step {
         }
     }
 
+    pub(super) fn copies(&self) -> bool {
+        matches!(self.action, Action::Copy { .. })
+    }
+
     pub(super) fn check(&self) -> Result<(), Error> {
         if let Some(network) = &self.network {
             network.policy()?;

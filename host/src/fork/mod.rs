@@ -5,7 +5,7 @@ mod request;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 pub use request::Fork;
@@ -17,8 +17,10 @@ use crate::admission::Ticket;
 use crate::controller::Core;
 use crate::guest::{Identity, Waking};
 use crate::namespaces::{Parent, Purpose};
-use crate::sandbox::{Live, Terms};
-use crate::{Controller, Error, ErrorCode, ParentHandle, ParentState, Rung, Sandbox, WarmSpec};
+use crate::sandbox::Live;
+use crate::{
+    Controller, Error, ErrorCode, EventKind, ParentHandle, ParentState, Rung, Sandbox, WarmSpec,
+};
 
 /// A child that has answered, and is nobody's yet.
 pub(crate) struct Newborn {
@@ -38,8 +40,11 @@ impl Controller {
     /// It takes from the snapshot's pool first, and waits its turn if the host is short of memory.
     pub async fn fork(&self, mut fork: Fork) -> Result<Vec<Sandbox>, Error> {
         fork.check()?;
-        let core = &self.0;
+        let (core, started) = (&self.0, Instant::now());
         let snapshot = core.snapshot_to_fork(&fork).await?;
+        let rung = Rung::of(&snapshot.summary.machine);
+        let mut stopwatch = core.timings.fork(rung, started);
+        stopwatch.lap("open");
         let terms = fork.terms_for(&snapshot)?;
         core.check_disk()?;
         let identity = Identity {
@@ -49,24 +54,28 @@ impl Controller {
             ..Identity::default()
         };
         core.check_budget(fork.count, identity.most_memory(&snapshot))?;
+        let charges = core.account.charge(fork.count, identity.most_memory(&snapshot))?;
         let is_usual = !identity.keep_seeds && identity.memory_limit_bytes.is_none();
         let pooled = if is_usual { core.pools.take(&snapshot, fork.count) } else { Vec::new() };
         let (tickets, nursery) = match fork.count - pooled.len() {
             0 => (Vec::new(), None),
-            count => (
-                core.admit(count, identity.most_memory(&snapshot)).await?,
-                core.nursery(&snapshot).await?,
-            ),
+            count => {
+                let tickets = core.admit(count, identity.most_memory(&snapshot)).await?;
+                stopwatch.lap("admit");
+                (tickets, core.nursery(&snapshot).await?)
+            }
         };
 
         let failed = AtomicBool::new(false);
         let sources = pooled.into_iter().map(Ok).chain(tickets.into_iter().map(Err));
-        let children = sources.map(|source| async {
+        let children = sources.zip(charges).map(|(source, charge)| async {
             let make = async {
+                let mut stopwatch = core.timings.fork(rung, Instant::now());
                 let newborn = match source {
                     Ok(pooled) => hand_over(pooled, &fork.env).await?,
                     Err(ticket) => {
                         let _turn = core.starts_for(nursery.as_ref())?.acquire().await;
+                        stopwatch.lap("queue");
                         if failed.load(Ordering::Relaxed) {
                             return Ok(None);
                         }
@@ -75,7 +84,12 @@ impl Controller {
                         core.start_child(&snapshot, nursery.as_ref(), identity, ticket).await?
                     }
                 };
-                core.settle_in(newborn, &snapshot, &fork, terms.clone()).await.map(Some)
+                stopwatch.lap(if newborn.was_pooled { "hand_over" } else { "start" });
+                let live = newborn.live.clone();
+                let sandbox = Sandbox::new(core, newborn, &snapshot, terms.clone(), charge);
+                sandbox.settle_in(core, &live, &fork).await?;
+                stopwatch.lap("outfit");
+                Ok(Some(sandbox))
             };
             make.await.inspect_err(|_| failed.store(true, Ordering::Relaxed))
         });
@@ -85,13 +99,31 @@ impl Controller {
             return Err(error.clone());
         }
         let sandboxes: Vec<Sandbox> = results.into_iter().flatten().flatten().collect();
+        sandboxes.iter().for_each(|it| it.announce(core, EventKind::SandboxCreated));
         core.register(&sandboxes);
+        stopwatch.record("total", started.elapsed());
         if fork.marks.ttl.or(fork.marks.idle_pause).is_some() {
             // Their time runs from now, however long the fork took.
             sandboxes.iter().for_each(|sandbox| sandbox.apply(&fork.marks));
             core.deadlines.notify_one();
         }
         Ok(sandboxes)
+    }
+}
+
+impl Sandbox {
+    /// Gives a new one all else that was asked for it. A failure leaves nothing.
+    async fn settle_in(&self, core: &Core, live: &Arc<Live>, fork: &Fork) -> Result<(), Error> {
+        if fork.network.is_some() {
+            self.grant(fork.network.clone());
+        }
+        let outfitted = self.outfit(core, live, Waking::Renewed).await;
+        let expose = |port: &u16| self.expose(*port, None).map(drop);
+        let settled = outfitted.and_then(|()| fork.ports.iter().try_for_each(expose));
+        if settled.is_err() {
+            self.discard().await;
+        }
+        settled
     }
 }
 
@@ -141,28 +173,6 @@ impl Core {
         };
         ticket.give_to(&live.guest.enclosure);
         Ok(Newborn { identity, live: live.into(), was_pooled: false })
-    }
-
-    /// Gives a child all else that was asked for it. A failure leaves nothing.
-    async fn settle_in(
-        self: &Arc<Self>,
-        newborn: Newborn,
-        snapshot: &Snapshot,
-        fork: &Fork,
-        terms: Terms,
-    ) -> Result<Sandbox, Error> {
-        let live = newborn.live.clone();
-        let sandbox = Sandbox::new(self, newborn, snapshot, terms);
-        if fork.network.is_some() {
-            sandbox.grant(fork.network.clone());
-        }
-        let outfitted = sandbox.outfit(self, &live, Waking::Renewed).await;
-        let expose = |port: &u16| sandbox.expose(*port, None).map(drop);
-        if let Err(error) = outfitted.and_then(|()| fork.ports.iter().try_for_each(expose)) {
-            sandbox.discard().await;
-            return Err(error);
-        }
-        Ok(sandbox)
     }
 
     /// The parent that a snapshot's sandboxes are forked from. They live inside it, so when the

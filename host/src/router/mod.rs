@@ -9,6 +9,7 @@ use std::sync::Arc;
 pub use analysis::Analysis;
 pub(crate) use rewards::Rewards;
 
+use crate::tenants::Account;
 use crate::{
     Controller, Env, Error, ErrorCode, ForkableSandbox, Isolation, RunError, Rung, SnippetResult,
     blocking,
@@ -37,6 +38,9 @@ pub struct Router {
     floor: Isolation,
     choice: Choice,
     rewards: Arc<Rewards>,
+    account: Account,
+    /// What a snippet with no limit of its own counts for in a quota.
+    usual_mib: u64,
 }
 
 #[derive(Clone, PartialEq)]
@@ -55,18 +59,21 @@ impl Controller {
     /// A router that forks the snapshot `tag` for every snippet.
     pub async fn router_for_snapshot(&self, tag: &str) -> Result<Router, Error> {
         let rung = self.rung_of_snapshot(tag).await?;
-        Ok(self.router_over(vec![rung.clone()]).pin(rung.name()))
+        let usual_mib = self.snapshots().summary(tag).await?.machine.memory_mib.into();
+        Ok(Router { usual_mib, ..self.router_over(vec![rung.clone()]).pin(rung.name()) })
     }
 
     fn router_over(&self, rungs: Vec<Arc<dyn ForkableSandbox>>) -> Router {
-        Router { rewards: self.0.rewards.clone(), ..Router::new(rungs, self.floor()) }
+        let (rewards, account) = (self.0.rewards.clone(), self.0.account.clone());
+        Router { rewards, account, ..Router::new(rungs, self.floor()) }
     }
 }
 
 impl Router {
     /// A router over any rungs. It uses none whose isolation is weaker than `floor`.
     pub fn new(rungs: Vec<Arc<dyn ForkableSandbox>>, floor: Isolation) -> Self {
-        Self { rungs, floor, choice: Choice::Cheapest, rewards: Arc::default() }
+        let (rewards, account) = Default::default();
+        Self { rungs, floor, choice: Choice::Cheapest, rewards, account, usual_mib: 512 }
     }
 
     /// Raises the floor. A lower one changes nothing.
@@ -94,7 +101,9 @@ impl Router {
     pub async fn run(&self, code: &str, env: &Env) -> Result<SnippetResult, Error> {
         let env = Env { callbacks: env.callbacks.afresh(), ..env.clone() };
         let (mut passed_by, mut lacks) = (Vec::new(), Vec::new());
-        for rung in self.chain(code, &env).await? {
+        let chain = self.chain(code, &env).await?;
+        let _charge = self.account.charge(1, env.memory_mib.unwrap_or(self.usual_mib) << 20)?;
+        for rung in chain {
             let name = rung.name();
             match rung.execute(code, &env).await {
                 Ok(result) => {

@@ -1,7 +1,7 @@
 //! Making a snapshot of a sandbox, which runs on.
 
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
@@ -12,7 +12,9 @@ use crate::controller::Core;
 use crate::guest::random_bytes;
 use crate::microvm::Capture;
 use crate::snapshots::Reservation;
-use crate::{Error, ErrorCode, SnapshotInfo, SnapshotStatus, Update, joined, lock};
+use crate::{
+    Error, ErrorCode, EventKind, SnapshotInfo, SnapshotStatus, Update, joined, lock, spawn,
+};
 
 /// How many of its own branches a sandbox remembers, as parents of its next.
 const MAX_ANCESTRY: usize = 64;
@@ -148,7 +150,7 @@ impl Sandbox {
         branch.marks.check()?;
         core.check_disk()?;
         let reservation = core.snapshots.reserve(&tag).await?;
-        Ok(tokio::spawn(async move {
+        Ok(spawn(async move {
             let mut has_answered = false;
             let on_instant = |origin: &Origin| {
                 let info = reservation.describe(|info| {
@@ -174,9 +176,12 @@ impl Sandbox {
         reservation: &Reservation,
         on_instant: impl FnOnce(&Origin),
     ) -> Result<SnapshotInfo, Error> {
+        let started = Instant::now();
+        let mut stopwatch = core.timings.branch(started);
         // It wakes a sandbox that has paused for being idle.
         let _presence = self.visit(None).await?.leave_guest();
         let turn = self.0.turn.lock().await;
+        stopwatch.lap("queue");
         let parents = self.parents_of(core, &branch).await?;
         let live = self.live()?;
         self.check_secrets(&tag, &branch)?;
@@ -195,8 +200,15 @@ impl Sandbox {
             (info.engine, info.branched_from) =
                 (capture.machine.engine.parse().ok(), Some(self.id().into()));
         });
+        let on_instant = |origin: &Origin| {
+            stopwatch.lap("capture");
+            stopwatch.record("pause", Duration::from_micros(origin.pause_micros.unwrap_or(0)));
+            on_instant(origin);
+        };
         let captured = live.guest.capture(&core.snapshots, capture, on_instant).await;
         let snapshot = Arc::new(captured.map_err(|error| self.explain(&live, error))?);
+        stopwatch.lap("store");
+        core.journal.note(EventKind::SnapshotCreated, &snapshot.tag);
         *lock(&live.base) = snapshot.clone();
         {
             let history = &mut lock(&self.0.state).history;
@@ -215,7 +227,11 @@ impl Sandbox {
             }
         };
         match finish.await {
-            Ok(durable) => core.snapshots.describe(durable.as_ref().unwrap_or(&snapshot)).await,
+            Ok(durable) => {
+                stopwatch.lap("finish");
+                stopwatch.record("total", started.elapsed());
+                core.snapshots.describe(durable.as_ref().unwrap_or(&snapshot)).await
+            }
             Err(error) => {
                 let _ = core.snapshots.delete_force(&snapshot.tag).await;
                 Err(error)

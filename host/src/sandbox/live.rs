@@ -12,7 +12,7 @@ use super::{Heritage, Sandbox};
 use crate::controller::Core;
 use crate::guest::{CallError, Enclosure, Guest, Identity, Waking};
 use crate::microvm::Capture;
-use crate::{BranchMode, Engine, Error, ErrorCode, Snapshots, lock};
+use crate::{BranchMode, Engine, Error, ErrorCode, Rung, Snapshots, lock};
 
 pub(crate) struct Live {
     pub guest: Guest,
@@ -78,6 +78,9 @@ impl Core {
                 failure(code, format!("renewing the child failed: {error}"))
             })?;
         let (id, renewed_after) = (&identity.id, started.elapsed());
+        let stopwatch = self.timings.fork(Rung::MicroVm, started);
+        stopwatch.record("restore", restored_after);
+        stopwatch.record("renew", renewed_after - restored_after);
         tracing::debug!("{id}: restored after {restored_after:?}, renewed after {renewed_after:?}");
         Ok(Live {
             lacks_working_set: (guest.is_paged() && contents.working_set.is_none()).into(),

@@ -19,6 +19,7 @@ mod ports;
 mod processes;
 mod terms;
 mod transitions;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -39,10 +40,15 @@ pub(crate) use self::outfit::can_name_namespace;
 pub(crate) use self::ports::MAX_PORTS;
 pub use self::processes::{Output, Process, ProcessInfo, Spawn};
 pub(crate) use self::terms::{Heritage, Terms};
+pub use self::usage::Usage;
 use crate::controller::Core;
 use crate::fork::Newborn;
 use crate::guest::{CallError, Identity};
-use crate::{Engine, Error, ErrorCode, Language, NetworkInfo, Resources, Rung, joined, lock};
+use crate::tenants::Charge;
+use crate::{
+    Engine, Error, ErrorCode, EventKind, Language, NetworkInfo, Resources, Rung, joined, lock,
+    spawn,
+};
 
 /// A handle to a sandbox, which lives until it is deleted. Calls may overlap.
 #[derive(Clone)]
@@ -63,6 +69,8 @@ struct Child {
     /// Taken before `state`.
     ports: Mutex<BTreeMap<u16, ports::Exposure>>,
     is_deleted: watch::Sender<bool>,
+    /// Given back at its deletion, however long its handles last.
+    charge: Mutex<Option<Charge>>,
 }
 
 #[derive(Clone)]
@@ -130,6 +138,8 @@ pub struct SandboxInfo {
     pub branch_count: u64,
     /// Whether it runs.
     pub state: SandboxState,
+    /// The last lines of its console, once it has stopped or is lost. Its code may have written them.
+    pub console: Option<String>,
     /// Its labels.
     pub labels: BTreeMap<String, String>,
     /// When it is deleted.
@@ -181,7 +191,13 @@ pub struct GuestStatus {
 }
 
 impl Sandbox {
-    pub(crate) fn new(core: &Arc<Core>, newborn: Newborn, from: &Snapshot, terms: Terms) -> Self {
+    pub(crate) fn new(
+        core: &Arc<Core>,
+        newborn: Newborn,
+        from: &Snapshot,
+        terms: Terms,
+        charge: Charge,
+    ) -> Self {
         let Newborn { identity, live, was_pooled } = newborn;
         let history = History {
             created_at_unix: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
@@ -192,7 +208,7 @@ impl Sandbox {
             was_pooled,
         };
         let engine = live.engine;
-        let sandbox = Self::assemble(core, identity, Phase::Live(live), engine, history);
+        let sandbox = Self::assemble(core, identity, Phase::Live(live), engine, history, charge);
         lock(&sandbox.0.state).terms = terms;
         sandbox
     }
@@ -203,6 +219,7 @@ impl Sandbox {
         phase: Phase,
         engine: Option<Engine>,
         history: History,
+        charge: Charge,
     ) -> Self {
         let rung = if let Phase::Live(live) = &phase {
             live.guest.enclosure.rung()
@@ -230,6 +247,7 @@ impl Sandbox {
             connections: Semaphore::new(ports::MAX_CONNECTIONS).into(),
             ports: Mutex::default(),
             is_deleted: watch::Sender::new(false),
+            charge: Some(charge).into(),
         }))
     }
 
@@ -250,6 +268,7 @@ impl Sandbox {
         };
         let enclosure =
             if let Phase::Live(live) = &state.phase { Some(&live.guest.enclosure) } else { None };
+        let stop = enclosure.and_then(|enclosure| enclosure.stop());
         let memory_limit_mib = identity.memory_limit_bytes.map(|bytes| bytes >> 20);
         let unenforced = memory_limit_mib.is_some() && !self.0.limit_is_enforced;
         SandboxInfo {
@@ -262,7 +281,8 @@ impl Sandbox {
             created_at: UNIX_EPOCH + Duration::from_secs(state.history.created_at_unix),
             memory_limit_mib,
             branch_count: state.history.branch_count,
-            state: match (&state.phase, enclosure.and_then(|enclosure| enclosure.stop())) {
+            console: stop.as_ref().map(|stop| stop.console.clone()),
+            state: match (&state.phase, stop) {
                 (Phase::Paused, _) => SandboxState::Paused,
                 (Phase::Deleted, _) => SandboxState::Stopped("it was deleted".into()),
                 (_, None) => SandboxState::Running,
@@ -296,8 +316,9 @@ impl Sandbox {
         lock(&core.sandboxes)
             .remove(self.id())
             .ok_or_else(|| Error::sandbox_not_found(self.id()))?;
-        joined(tokio::spawn(async move {
+        joined(spawn(async move {
             let was_paused = matches!(sandbox.end().await, Some(Phase::Paused));
+            core.journal.note(EventKind::SandboxDeleted, sandbox.id());
             // Whatever was under way fails, or undoes what it has made.
             let _turn = sandbox.0.turn.lock().await;
             if !was_paused {
@@ -356,7 +377,16 @@ impl Sandbox {
         for exposure in ports.into_values() {
             exposure.close().await;
         }
+        lock(&self.0.charge).take();
         self.0.is_deleted.send_replace(true);
+    }
+
+    /// Tells that it has a new guest, and in time of that guest's end.
+    pub(crate) fn announce(&self, core: &Core, kind: EventKind) {
+        core.journal.note(kind, self.id());
+        if let Phase::Live(live) = &lock(&self.0.state).phase {
+            core.journal.watch(self.id(), &live.guest.enclosure);
+        }
     }
 
     /// Returns the phase that it leaves, or `None` if it was deleted, which is for good.

@@ -12,7 +12,7 @@ use super::{Heritage, History, Live, Phase, Sandbox};
 use crate::controller::Core;
 use crate::guest::{Identity, Waking};
 use crate::microvm::Capture;
-use crate::{BranchMode, Engine, Error, ErrorCode, joined, lock};
+use crate::{BranchMode, Engine, Error, ErrorCode, EventKind, joined, lock, spawn};
 
 const PAUSED_PREFIX: &str = ".paused-";
 
@@ -72,7 +72,8 @@ impl Sandbox {
                 let was_deleted = self.enter(Phase::Paused).is_none();
                 live.interrupt("paused").await;
                 if !was_deleted {
-                    return Ok(());
+                    core.journal.note(EventKind::SandboxPaused, self.id());
+                    return self.count_as(|_| 0).map(drop);
                 }
                 core.snapshots.remove(self.paused_tag(), Dependents::Unlink).await?;
                 Err(Error::sandbox_not_found(self.id()))
@@ -111,6 +112,8 @@ impl Sandbox {
             sandbox.enter(Phase::Deleted);
             live.interrupt("suspended").await;
             sandbox.release().await;
+            core.journal.note(EventKind::SnapshotCreated, &snapshot.tag);
+            core.journal.note(EventKind::SandboxDeleted, sandbox.id());
             Ok(snapshot)
         })
         .await
@@ -131,7 +134,8 @@ impl Sandbox {
                 summary.and_then(|summary| serde_json::from_value(summary.origin.note?).ok());
             let PausedNote { identity, history } = note.unwrap_or_default();
             let engine = engine.or(Some(Engine::Builtin));
-            Self::assemble(core, Identity { id, ..identity }, Phase::Paused, engine, history)
+            let (identity, charge) = (Identity { id, ..identity }, core.account.charge_paused());
+            Self::assemble(core, identity, Phase::Paused, engine, history, charge)
         };
         let sandboxes: Vec<Self> = found.await?.into_iter().map(revive).collect();
         for sandbox in &sandboxes {
@@ -153,7 +157,7 @@ impl Sandbox {
         change: impl FnOnce(Self, Arc<Core>) -> F + Send + 'static,
     ) -> Result<T, Error> {
         let (sandbox, core) = (self.clone(), self.core()?);
-        joined(tokio::spawn(async move {
+        joined(spawn(async move {
             let _held = (sandbox.0.turn.lock().await, sandbox.0.gate.write().await);
             change(sandbox.clone(), core).await
         }))
@@ -169,6 +173,7 @@ impl Sandbox {
         note: serde_json::Value,
     ) -> Result<(Arc<Live>, Snapshot), Error> {
         let live = self.live()?;
+        core.snapshots.check_quota().await?;
         let capture =
             Capture { note: Some(note), is_last: true, ..live.capture(naming, self, mode) };
         let captured = live.guest.capture(&core.snapshots, capture, |_| {}).await;
@@ -177,6 +182,26 @@ impl Sandbox {
     }
 
     async fn replace_vm(
+        &self,
+        core: &Core,
+        snapshot: &Arc<Snapshot>,
+        waking: Waking,
+    ) -> Result<(), Error> {
+        let bytes = self.0.identity.most_memory(snapshot);
+        let before = self.count_as(|before| before.max(bytes))?;
+        let replaced = self.swap_vms(core, snapshot, waking).await;
+        self.count_as(|_| if replaced.is_ok() { bytes } else { before })?;
+        replaced
+    }
+
+    /// Changes its part of the quota of memory, and returns what that was.
+    fn count_as(&self, bytes: impl FnOnce(u64) -> u64) -> Result<u64, Error> {
+        let Some(charge) = &mut *lock(&self.0.charge) else { return Ok(0) };
+        let before = charge.bytes();
+        charge.resize(bytes(before)).map(|()| before)
+    }
+
+    async fn swap_vms(
         &self,
         core: &Core,
         snapshot: &Arc<Snapshot>,
@@ -216,6 +241,11 @@ impl Sandbox {
         if was_paused {
             self.forget_terms(core).await;
         }
+        let kind = match waking {
+            Waking::Renewed => EventKind::SandboxRolledBack,
+            Waking::Unchanged => EventKind::SandboxResumed,
+        };
+        self.announce(core, kind);
         self.note_use();
         core.deadlines.notify_one();
         Ok(())

@@ -7,6 +7,7 @@ mod reservation;
 mod stages;
 
 use std::fmt;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -19,7 +20,9 @@ use warmfork_vmm::Memory;
 
 use self::memories::Memories;
 use self::reservation::Reservations;
-use crate::{Config, Engine, Error, ErrorCode, blocking, joined};
+use crate::events::Journal;
+use crate::tenants::Account;
+use crate::{Config, Engine, Error, ErrorCode, EventKind, blocking, joined};
 
 /// Starts the tags that are the controller's own, which no caller can name.
 const HIDDEN: char = '.';
@@ -35,6 +38,8 @@ pub struct Snapshots {
     /// Held to change labels and times to live, and to act on them.
     marking: Arc<Mutex<()>>,
     pub(crate) marked: Arc<Notify>,
+    pub(crate) account: Account,
+    pub(crate) journal: Journal,
 }
 
 /// A copy to make of a snapshot, with all its layers in one.
@@ -66,8 +71,9 @@ impl Snapshots {
                 format!("{error}. Fix: grant access, or name another folder with --data-dir");
             Error::new(ErrorCode::Unavailable, message)
         })?;
-        let (reservations, memories, working, marking, marked) = Default::default();
-        Ok(Self { store, reservations, memories, working, marking, marked })
+        let (reservations, memories, working, marking, marked, account, journal) =
+            Default::default();
+        Ok(Self { store, reservations, memories, working, marking, marked, account, journal })
     }
 
     /// Every snapshot by tag, the damaged ones included, and then those still being written.
@@ -139,7 +145,9 @@ impl Snapshots {
             let _held = reservation;
             let copy =
                 snapshots.with_tag(&from, move |store, from| store.compact(from, &to, compress));
-            snapshots.describe(&copy.await?).await
+            let copy = copy.await?;
+            snapshots.journal.note(EventKind::SnapshotCreated, &copy.tag);
+            snapshots.describe(&copy).await
         }))
         .await
     }
@@ -191,6 +199,9 @@ impl Snapshots {
         let tags = self.with_store(move |store| store.delete(&tag, dependents)).await?;
         self.memories.let_go(|tag| tags.contains(tag));
         self.unmark(&tags).await;
+        for tag in tags.iter().filter(|tag| !tag.starts_with(HIDDEN)) {
+            self.journal.note(EventKind::SnapshotDeleted, tag);
+        }
         Ok(tags)
     }
 
@@ -210,7 +221,18 @@ impl Snapshots {
             SnapshotInfo::new(&checked_tag(tag)?, None, None, self.store.blob_directory());
         info.created_at = std::time::SystemTime::now();
         let reservation = self.reservations.reserve(info)?;
+        self.check_quota().await?;
         self.check_not_stored(tag.into()).await.map(|()| reservation)
+    }
+
+    /// Fails if no more may be stored.
+    pub(crate) async fn check_quota(&self) -> Result<(), Error> {
+        let (account, folder) = (self.account.clone(), self.store.blob_directory().to_owned());
+        let stored_bytes = move || {
+            let blobs = std::fs::read_dir(folder).into_iter().flatten().flatten();
+            blobs.filter_map(|blob| Some(blob.metadata().ok()?.blocks() * 512)).sum()
+        };
+        blocking(move || account.check_storage(stored_bytes)).await
     }
 
     async fn check_not_stored(&self, tag: String) -> Result<(), Error> {

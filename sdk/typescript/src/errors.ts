@@ -40,7 +40,7 @@ export class UnsafeArchive extends WarmforkError {}
 const CODES: [typeof WarmforkError, string][] = [
   [InvalidRequest, "invalid_argument invalid_json invalid_field body_too_large not_started"],
   [Unauthorized, "unauthorized"],
-  [PermissionDenied, "permission_denied snapshot_not_approved"],
+  [PermissionDenied, "permission_denied snapshot_not_approved quota_exceeded foreign_host"],
   [
     Conflict,
     `call_interrupted file_error idempotency_conflict input_closed port_in_use

@@ -1,6 +1,7 @@
 //! The `warmfork` command.
 
 mod cli;
+mod door;
 mod mcp;
 mod rest;
 mod text;
@@ -8,9 +9,12 @@ mod text;
 use std::process::ExitCode;
 
 use clap::Parser;
+use tracing_subscriber::Layer;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
+
+use crate::cli::LogFormat;
 
 /// forkd's variables, each with the one of ours that it stands for.
 const FORKD_VARIABLES: [(&str, &str); 10] = [
@@ -34,7 +38,7 @@ fn main() -> ExitCode {
         }
     }
     let arguments = cli::Arguments::parse();
-    start_logging();
+    start_logging(arguments.log_format());
     #[expect(deprecated, reason = "the other provider is a C build of several minutes")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let failure = arguments.failure_status();
@@ -50,9 +54,13 @@ fn main() -> ExitCode {
     }))
 }
 
-fn start_logging() {
+fn start_logging(format: LogFormat) {
     let wanted = std::env::var("RUST_LOG").ok().and_then(|filter| filter.parse().ok());
     let filter: Targets = wanted.unwrap_or_else(|| Targets::new().with_default(LevelFilter::INFO));
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    let lines = match format {
+        LogFormat::Text => lines.boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
+    };
     tracing_subscriber::registry().with(lines).with(filter).init();
 }

@@ -14,7 +14,7 @@ use super::request::{DISK_MIB, MEMORY_MIB, Replaces, Root, VCPUS};
 use super::{Build, Step, check_modules};
 use crate::launch::check_env;
 use crate::snapshots::checked_name;
-use crate::{Error, Language, Network, Ready, Rung};
+use crate::{Error, ErrorCode, Language, Network, Ready, Rung};
 
 const FILE_NAME: &str = "warmfork.toml";
 const MAX_BYTES: u64 = 1 << 20;
@@ -59,12 +59,38 @@ impl Build {
         let text = decode(&bytes).map_err(|line| {
             Error::invalid(format!("{name}, line {line}: this is not UTF-8 text; save it as UTF-8"))
         })?;
-        read_recipe(&name, &text, path.parent())
+        read_recipe(&name, &text, Paths::From(path.parent()))
     }
 
     /// Reads a recipe's text. Its relative paths start at `folder`, and without one are refused.
     pub fn from_recipe(text: &str, folder: Option<&Path>) -> Result<Self, Error> {
-        read_recipe("the recipe", text, folder)
+        read_recipe("the recipe", text, Paths::From(folder))
+    }
+
+    /// Reads a recipe whose author is not to see the host's files. Any path in it is refused with
+    /// [`ErrorCode::PermissionDenied`], before it is looked at.
+    pub fn from_untrusted_recipe(text: &str) -> Result<Self, Error> {
+        read_recipe("the recipe", text, Paths::Refused)
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Paths<'a> {
+    /// Relative ones start at this folder.
+    From(Option<&'a Path>),
+    Refused,
+}
+
+impl<'a> Paths<'a> {
+    /// For a field that names a path.
+    fn folder(self, field: Field) -> Result<Option<&'a Path>, Error> {
+        match self {
+            Self::From(folder) => Ok(folder),
+            Self::Refused => {
+                let refusal = field.mistake("only an admin may name a path on the server");
+                Err(Error::new(ErrorCode::PermissionDenied, refusal.to_string()))
+            }
+        }
     }
 }
 
@@ -83,7 +109,7 @@ pub(super) fn decode(bytes: &[u8]) -> Result<String, usize> {
     }
 }
 
-fn read_recipe(name: &str, text: &str, folder: Option<&Path>) -> Result<Build, Error> {
+fn read_recipe(name: &str, text: &str, paths: Paths) -> Result<Build, Error> {
     // A carriage return inside a script of several lines would reach its shell.
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     let source = Text { name, text: &text };
@@ -92,7 +118,7 @@ fn read_recipe(name: &str, text: &str, folder: Option<&Path>) -> Result<Build, E
     fields.one_of(&["image", "rootfs", "base", "packages"])?;
     let mut build = Build { replaces: Replaces::Built, ..Build::new("") };
     for &field in &fields.0 {
-        build = read_field(build, field, folder)?;
+        build = read_field(build, field, paths)?;
     }
     if let (Some(field), Some(Language::Python)) = (
         fields.get("preload"),
@@ -106,20 +132,21 @@ fn read_recipe(name: &str, text: &str, folder: Option<&Path>) -> Result<Build, E
     Ok(build)
 }
 
-fn read_field(build: Build, field: Field, folder: Option<&Path>) -> Result<Build, Error> {
-    let steps = || {
-        field.tables()?.into_iter().map(|step| read_step(step, folder)).collect::<Result<_, _>>()
-    };
+fn read_field(build: Build, field: Field, paths: Paths) -> Result<Build, Error> {
+    let steps =
+        || field.tables()?.into_iter().map(|step| read_step(step, paths)).collect::<Result<_, _>>();
     Ok(match field.key {
         "tag" => build.tag(field.check(checked_name("tag", &field.scalar()?))?),
         "image" => {
-            let source = field.check(Source::parse(field.text()?))?;
-            let source = source.relative_to(folder.unwrap_or(Path::new(".")));
+            let source = match field.check(Source::parse(field.text()?))? {
+                remote @ Source::Registry(_) => remote,
+                local => local.relative_to(paths.folder(field)?.unwrap_or(Path::new("."))),
+            };
             Build { root: Root::Image(Ok(source)), ..build }
         }
         // These two may be overridden, so they are looked for later.
-        "rootfs" => build.rootfs(path_of(field, folder)?),
-        "kernel" => build.kernel(path_of(field, folder)?),
+        "rootfs" => build.rootfs(path_of(field, paths.folder(field)?)?),
+        "kernel" => build.kernel(path_of(field, paths.folder(field)?)?),
         "base" => build.base(field.check(checked_name("tag", &field.scalar()?))?),
         "packages" => field.list()?.into_iter().fold(build, Build::package),
         "rung" => {
@@ -151,7 +178,7 @@ fn read_field(build: Build, field: Field, folder: Option<&Path>) -> Result<Build
     })
 }
 
-fn read_step(header: Field, folder: Option<&Path>) -> Result<Step, Error> {
+fn read_step(header: Field, paths: Paths) -> Result<Step, Error> {
     let fields = header.table()?;
     if let Some(field) = fields.get("workdir").or(fields.get("env")) {
         let key = field.key;
@@ -178,11 +205,13 @@ fn read_step(header: Field, folder: Option<&Path>) -> Result<Step, Error> {
         let to = fields
             .get("to")
             .ok_or_else(|| action.mistake("`copy` needs a place; add `to = \"/folder/\"`"))?;
-        let step = Step::copy(existing_path(action, folder)?, to.text()?);
+        let folder = paths.folder(action)?;
+        let mut step = Step::copy(existing_path(action, folder)?, to.text()?);
+        step.context = folder.map(Into::into);
         to.check(step.check()).map(|()| step)?
     };
     step.user = fields.get("user").map(Field::scalar).transpose()?;
-    (step.place, step.context) = (Some(action.place()), folder.map(Into::into));
+    step.place = Some(action.place());
     Ok(fields.get("timeout_secs").map(seconds).transpose()?.into_iter().fold(step, Step::timeout))
 }
 

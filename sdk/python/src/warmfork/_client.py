@@ -23,7 +23,7 @@ from ._options import (
 )
 from ._replies import Pool, RunResult, Snapshot, parse
 from ._sandbox import AsyncSandbox, BaseSandbox, Sandbox
-from ._session import Session
+from ._session import Address, Session
 from ._transport import Asyncio, Blocking
 
 SandboxT = TypeVar("SandboxT", bound=BaseSandbox[Any, Any])
@@ -35,8 +35,9 @@ class BaseClient(Remote[Mode], Generic[Mode, SandboxT]):
 
     def __init__(self, url: str | None = None, token: str | None = None, *, retries: int = 5):
         """`url` and `token` default to WARMFORK_URL, or else loopback, and to WARMFORK_TOKEN."""
-        self._transport: Mode = self._transport_type()
-        super().__init__(Session(self._transport, url, token, retries), "/v1")
+        address = Address(url)
+        self._transport: Mode = self._transport_type(address.socket_path)
+        super().__init__(Session(self._transport, address, token, retries), "/v1")
 
     @method
     async def fork(self, tag: str, **options: Unpack[ForkOptions]) -> SandboxT:

@@ -71,7 +71,7 @@ class WarmforkWarning(UserWarning):
 _CODES: dict[type[WarmforkError], str] = {
     InvalidRequest: "invalid_argument invalid_json invalid_field body_too_large not_started",
     Unauthorized: "unauthorized",
-    PermissionDenied: "permission_denied snapshot_not_approved",
+    PermissionDenied: "permission_denied snapshot_not_approved quota_exceeded foreign_host",
     Conflict: """call_interrupted file_error idempotency_conflict input_closed port_in_use
         renewal_failed sandbox_paused sandbox_stopped secrets_in_sandbox snapshot_damaged
         snapshot_exists snapshot_has_dependents snapshot_incompatible snapshot_writing""",

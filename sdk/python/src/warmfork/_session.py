@@ -66,12 +66,22 @@ class _Retries:
         await self._transport.sleep(at_least + backoff * random.SystemRandom().uniform(0.5, 1))
 
 
+class Address:
+    def __init__(self, url: str | None) -> None:
+        self.text = (url or os.environ.get("WARMFORK_URL") or _DEFAULT_URL).rstrip("/")
+        on_socket = re.fullmatch("unix:(?://)?(.+)", self.text)
+        self.socket_path = on_socket[1] if on_socket else None
+        self.base = "http://localhost" if on_socket else self.text
+        if not self.base.startswith(("http://", "https://")):
+            raise ValueError(
+                f"the daemon's URL must begin with http:// or https://, or unix: {self.text}"
+            )
+
+
 class Session:
-    def __init__(self, transport: Transport, url: str | None, token: str | None, retries: int):
+    def __init__(self, transport: Transport, address: Address, token: str | None, retries: int):
         self.transport = transport
-        self._url = (url or os.environ.get("WARMFORK_URL") or _DEFAULT_URL).rstrip("/")
-        if not self._url.startswith(("http://", "https://")):
-            raise ValueError(f"the daemon's URL must begin with http:// or https://: {self._url}")
+        self._address = address
         # As read from a file, a token ends in a newline.
         token = (os.environ.get("WARMFORK_TOKEN", "") if token is None else token).strip()
         self._headers = {"User-Agent": "warmfork-python"}
@@ -146,7 +156,7 @@ class Session:
         try:
             response = await self.transport.send(self._encode(request))
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            text = f"cannot connect to {self._url}: {error!r}"
+            text = f"cannot connect to {self._address.text}: {error!r}"
             raise ConnectionLost(text, "connection_failed") from error
         except httpx.LocalProtocolError:
             # Its own text would quote the header, which may be the token.
@@ -171,7 +181,7 @@ class Session:
             headers["Idempotency-Key"] = request.idempotency_key
         return self.transport.http.build_request(
             request.method,
-            self._url + request.path,
+            self._address.base + request.path,
             params=given(**request.query),
             headers=headers,
             content=content,

@@ -42,8 +42,9 @@ async def _awaited(value: Awaitable[T]) -> T:
 
 
 class Blocking:
-    def __init__(self) -> None:
-        pool = httpx.HTTPTransport(limits=_LIMITS, socket_options=_KEEP_ALIVE)
+    def __init__(self, socket_path: str | None = None) -> None:
+        options = None if socket_path else _KEEP_ALIVE
+        pool = httpx.HTTPTransport(limits=_LIMITS, socket_options=options, uds=socket_path)
         self.http = httpx.Client(transport=pool, timeout=_TIMEOUT)
 
     def body(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -78,8 +79,9 @@ class Blocking:
 
 
 class Asyncio:
-    def __init__(self) -> None:
-        pool = httpx.AsyncHTTPTransport(limits=_LIMITS, socket_options=_KEEP_ALIVE)
+    def __init__(self, socket_path: str | None = None) -> None:
+        options = None if socket_path else _KEEP_ALIVE
+        pool = httpx.AsyncHTTPTransport(limits=_LIMITS, socket_options=options, uds=socket_path)
         self.http = httpx.AsyncClient(transport=pool, timeout=_TIMEOUT)
 
     async def body(self, chunks: Iterator[bytes]) -> AsyncIterator[bytes]:

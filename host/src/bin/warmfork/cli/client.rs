@@ -10,21 +10,26 @@ use ureq::http::{Method, Request, Response};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{AsSendBody, Body};
 
+use super::unix_socket;
+use crate::door::listener::socket_path;
 use crate::rest::wire::ErrorBody;
 
 const DEFAULT_URL: &str = "http://127.0.0.1:8889";
 
-static AGENT: LazyLock<ureq::Agent> = LazyLock::new(agent);
+static AGENT: LazyLock<ureq::Agent> = LazyLock::new(|| settings().into());
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Options for reaching a daemon")]
 pub struct Daemon {
-    /// The daemon's address
+    /// The daemon's address: an HTTP URL, or unix:PATH
     #[arg(long, alias = "daemon-url", env = "WARMFORK_URL")]
     url: Option<String>,
     /// Its bearer token
     #[arg(long, alias = "daemon-token", env = "WARMFORK_TOKEN", hide_env_values = true)]
     token: Option<String>,
+    /// The tenant to act for, as an admin
+    #[arg(long, env = "WARMFORK_TENANT", value_name = "NAME")]
+    tenant: Option<String>,
 }
 
 impl Daemon {
@@ -88,16 +93,24 @@ impl Daemon {
     /// The reply, whatever its status.
     pub fn exchange(&self, mut request: Request<impl AsSendBody>) -> Result<Response<Body>> {
         let (base, malformed) = (self.base(), "the daemon's address or the token is malformed");
+        let (agent, site) = match socket_path(base) {
+            Some(path) => (unix_socket::agent(settings(), path), "http://localhost"),
+            None => (AGENT.clone(), base),
+        };
         ensure!(
-            base.starts_with("http://") || base.starts_with("https://"),
-            "the daemon's address must start with http:// or https://, unlike {base:?}"
+            site.starts_with("http://") || site.starts_with("https://"),
+            "the daemon's address must start with http://, https:// or unix:, unlike {base:?}"
         );
-        *request.uri_mut() = format!("{base}{}", request.uri()).parse().context(malformed)?;
+        if let Some(tenant) = &self.tenant {
+            let name = tenant.parse().context("the tenant's name is malformed")?;
+            request.headers_mut().insert("Warmfork-Tenant", name);
+        }
+        *request.uri_mut() = format!("{site}{}", request.uri()).parse().context(malformed)?;
         if let Some(token) = &self.token {
             let bearer = format!("Bearer {}", token.trim()).parse().context(malformed)?;
             request.headers_mut().insert("Authorization", bearer);
         }
-        AGENT.run(request).with_context(|| {
+        agent.run(request).with_context(|| {
             format!("cannot reach a daemon at {base} (`warmfork serve` starts one)")
         })
     }
@@ -126,7 +139,7 @@ pub fn by_labels(labels: &[String]) -> String {
     format!("?{}", parameters.join("&"))
 }
 
-fn agent() -> ureq::Agent {
+fn settings() -> ureq::config::Config {
     ureq::Agent::config_builder()
         .http_status_as_error(false)
         .max_redirects(0)
@@ -136,7 +149,6 @@ fn agent() -> ureq::Agent {
         .user_agent(concat!("warmfork/", env!("CARGO_PKG_VERSION")))
         .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
         .build()
-        .into()
 }
 
 pub fn escape(segment: &str) -> String {

@@ -1,8 +1,8 @@
 //! `warmfork mcp`.
 
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use rmcp::ServiceExt;
@@ -11,16 +11,19 @@ use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use warmfork::Config;
 
 use super::client::Daemon;
-use super::serve;
+use super::serve::CLIENT_TIMEOUT_SECS;
 use super::signals::{Signals, with_controller};
+use crate::door::listener::Address;
+use crate::door::{AccessFiles, AuditLog, Door};
 use crate::mcp::Server;
-use crate::rest::{self, AuditLog, Options};
+use crate::rest::roles::Caller;
+use crate::rest::{self, Options};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Serve streamable HTTP at /mcp on this address, in place of standard input and output
     #[arg(long, value_name = "ADDRESS")]
-    bind: Option<SocketAddr>,
+    bind: Option<Address>,
     /// A file that holds the bearer token for --bind. Any address but loopback needs one
     #[arg(long, value_name = "PATH", requires = "bind")]
     token_file: Option<PathBuf>,
@@ -32,31 +35,34 @@ impl Arguments {
     /// With no daemon named, its sandboxes are its own, and end with it.
     pub async fn run(self, config: Config) -> Result<u8> {
         let audit_path = config.data_dir.join("audit.log");
-        let http =
-            self.bind.map(|bind| serve::listen(bind, self.token_file.as_deref())).transpose()?;
+        let patience = Duration::from_secs(CLIENT_TIMEOUT_SECS.into()) * config.time_scale;
+        let access = AccessFiles { token: self.token_file, ..AccessFiles::default() }.follow()?;
+        let listen = |bind: Address| {
+            bind.listen(!access.borrow().is_open).map(|listener| (listener, bind.hosts(Vec::new())))
+        };
+        let http = self.bind.map(listen).transpose()?;
         let serve = async |server: Server| {
-            let Some((listener, token)) = http else {
+            let Some((listener, hosts)) = http else {
                 server.serve(rmcp::transport::stdio()).await?.waiting().await?;
                 return Ok(0);
             };
-            let mut settings =
-                StreamableHttpServerConfig::default().with_legacy_session_mode(false);
-            if token.is_some() {
-                // The check of `Host` is against web pages, which have no token.
-                settings = settings.disable_allowed_hosts();
-            }
+            // The door checks `Host`.
+            let settings = StreamableHttpServerConfig::default()
+                .with_legacy_session_mode(false)
+                .disable_allowed_hosts();
             let sessions = Arc::new(NeverSessionManager::default());
             let service =
                 StreamableHttpService::new(move || Ok(server.clone()), sessions, settings);
             let routes = axum::Router::new().route_service("/mcp", service);
-            let routes = rest::guarded(routes, token, AuditLog::open(&audit_path)?);
-            serve::serve(listener, None, routes, Signals::catch()?).await.map(|()| 0)
+            let door = Door { hosts, access, audit: AuditLog::open(&audit_path)?, patience };
+            listener.serve(None, (door, routes), Signals::catch()?).await.map(|()| 0)
         };
         if self.daemon.is_named() {
             return serve(Server::Remote(self.daemon.into())).await;
         }
         with_controller(config, async |controller| {
-            serve(Server::Embedded(rest::router(controller.clone(), Options::default()))).await
+            let routes = rest::router(controller.clone(), Options::default());
+            serve(Server::Embedded(routes.layer(axum::Extension(Caller::admin(None))))).await
         })
         .await
     }

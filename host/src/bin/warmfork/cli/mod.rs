@@ -15,7 +15,8 @@ mod report;
 mod run;
 mod serve;
 mod shell;
-mod signals;
+pub mod signals;
+mod unix_socket;
 
 use std::path::{Path, PathBuf};
 
@@ -54,9 +55,24 @@ struct Settings {
     /// CPU can virtualise]
     #[arg(long, global = true, env = "WARMFORK_MIN_ISOLATION", value_name = "CLASS")]
     min_isolation: Option<Isolation>,
+    /// How the log on standard error is written
+    #[arg(
+        long,
+        global = true,
+        env = "WARMFORK_LOG_FORMAT",
+        default_value = "text",
+        value_name = "FORMAT"
+    )]
+    log_format: LogFormat,
     /// forkd's state file. Its folder is the data folder, unless one is named
     #[arg(long, global = true, env = "FORKD_STATE", hide = true)]
     state: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Clone)]
@@ -135,6 +151,10 @@ enum Command {
 }
 
 impl Arguments {
+    pub fn log_format(&self) -> LogFormat {
+        self.settings.log_format
+    }
+
     pub fn failure_status(&self) -> u8 {
         match self.command {
             Command::Run(_) | Command::Exec(_) | Command::Eval(_) | Command::Shell(_) => {

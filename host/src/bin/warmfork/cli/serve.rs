@@ -1,33 +1,39 @@
 //! `warmfork serve`.
 
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::IpAddr;
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use axum_server::accept::NoDelayAcceptor;
-use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
-use rustix::net::sockopt;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use warmfork::{Config, Controller};
 
 use super::signals::Signals;
-use crate::rest::{self, AuditLog, Options, Token};
-use crate::text;
+use crate::door::listener::Address;
+use crate::door::tenants::Tenants;
+use crate::door::{AccessFiles, AuditLog, Door, tls};
+use crate::rest::Options;
 
-const DRAIN_TIME: Duration = Duration::from_secs(30);
+pub const CLIENT_TIMEOUT_SECS: u32 = 60;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The address to listen on. Any but loopback needs a token file
+    /// IP:PORT or unix:PATH to listen on. Any IP but loopback needs tokens
     #[arg(long, env = "WARMFORK_BIND", default_value = "127.0.0.1:8889", value_name = "ADDRESS")]
-    bind: SocketAddr,
-    /// A file that holds the bearer token, of at least 16 bytes
+    bind: Address,
+    /// A name by which it may be called, beside localhost and addresses; may be repeated [default:
+    /// none on loopback, and else any]
+    #[arg(long, env = "WARMFORK_ALLOWED_HOSTS", value_name = "NAME", value_delimiter = ',')]
+    allow_host: Vec<String>,
+    /// How long a client may take over a request's head, or fall behind with its body
+    #[arg(long, env = "WARMFORK_CLIENT_TIMEOUT_SECS", default_value_t = CLIENT_TIMEOUT_SECS, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
+    client_timeout_secs: u32,
+    /// A file that holds an admin's bearer token, of at least 16 bytes
     #[arg(long, env = "WARMFORK_TOKEN_FILE", value_name = "PATH")]
     token_file: Option<PathBuf>,
+    /// A TOML file of named tokens with their roles, and of tenants with their quotas
+    #[arg(long, env = "WARMFORK_ACCESS_FILE", value_name = "PATH")]
+    access_file: Option<PathBuf>,
     /// A PEM certificate chain, to serve HTTPS in place of HTTP
     #[arg(long, env = "WARMFORK_TLS_CERT", value_name = "PATH", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -78,9 +84,13 @@ pub struct Arguments {
 
 impl Arguments {
     pub async fn run(self, mut config: Config) -> Result<u8> {
-        let tls =
-            self.tls_cert.as_deref().zip(self.tls_key.as_deref()).map(read_tls).transpose()?;
-        let (listener, token) = listen(self.bind, self.token_file.as_deref())?;
+        let tls = self.tls_cert.zip(self.tls_key).map(tls::follow).transpose()?;
+        let is_socket = matches!(self.bind, Address::Unix(_));
+        ensure!(tls.is_none() || !is_socket, "a Unix socket takes no TLS: leave --tls-cert out");
+        let access =
+            AccessFiles { token: self.token_file, named_tokens: self.access_file }.follow()?;
+        let listener = self.bind.listen(!access.borrow().is_open)?;
+        let patience = Duration::from_secs(self.client_timeout_secs.into()) * config.time_scale;
         let audit_path = self.audit_log.unwrap_or_else(|| config.data_dir.join("audit.log"));
 
         (config.approved_snapshots, config.max_parents) =
@@ -95,23 +105,23 @@ impl Arguments {
             let floor = controller.floor();
             tracing::warn!("the isolation floor is {floor}, and no microVM can run: {reason}");
         }
+        let options = Options {
+            branch_cap: self.branch_concurrency.get(),
+            serves_old_agent_utilities: self.old_agent_utilities,
+            serves_forkd_agents: self.agent_listener,
+        };
+        let tenants = Tenants::new(controller.clone(), options, access.clone());
         let serve = async {
             let audit = AuditLog::open(&audit_path)?;
             for (tag, min, max) in &self.pool {
                 let set = controller.set_pool(tag, *min, *max).await;
                 set.with_context(|| format!("cannot keep a pool of {tag}"))?;
             }
-            let options = Options {
-                branch_cap: self.branch_concurrency.get(),
-                serves_old_agent_utilities: self.old_agent_utilities,
-                serves_forkd_agents: self.agent_listener,
-                has_token: token.is_some(),
-            };
-            let routes = rest::guarded(rest::router(controller.clone(), options), token, audit);
-            serve(listener, tls, routes, signals).await
+            let door = Door { hosts: self.bind.hosts(self.allow_host), access, audit, patience };
+            listener.serve(tls, (door, tenants.start().await?), signals).await
         };
         let served = serve.await;
-        controller.shut_down().await;
+        tenants.shut_down().await;
         served.map(|()| 0)
     }
 }
@@ -123,81 +133,4 @@ fn pool(text: &str) -> Result<(String, usize, usize), &'static str> {
         Some((tag.into(), min.parse().ok()?, max.parse().ok()?))
     };
     read().ok_or("write TAG=SIZE or TAG=MIN:MAX")
-}
-
-pub fn listen(bind: SocketAddr, token_file: Option<&Path>) -> Result<(TcpListener, Option<Token>)> {
-    let token = token_file.map(Token::read).transpose()?;
-    ensure!(
-        token.is_some() || bind.ip().to_canonical().is_loopback(),
-        "refusing to serve {bind} with no token: give --token-file, or bind to loopback"
-    );
-    let listener = TcpListener::bind(bind).with_context(|| format!("cannot listen on {bind}"))?;
-    listener.set_nonblocking(true)?;
-    // Connections inherit it. Without it, a client whose machine vanishes holds its call for ever.
-    sockopt::set_socket_keepalive(&listener, true)?;
-    sockopt::set_tcp_keepidle(&listener, Duration::from_secs(60))?;
-    sockopt::set_tcp_keepintvl(&listener, Duration::from_secs(10))?;
-    sockopt::set_tcp_keepcnt(&listener, 6)?;
-    Ok((listener, token))
-}
-
-pub async fn serve(
-    listener: TcpListener,
-    tls: Option<RustlsConfig>,
-    routes: axum::Router,
-    mut signals: Signals,
-) -> Result<()> {
-    let scheme = if tls.is_some() { "https" } else { "http" };
-    tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
-    let handle = axum_server::Handle::new();
-    let server = axum_server::from_tcp(listener)?.handle(handle.clone());
-    tokio::spawn(async move {
-        signals.next().await;
-        tracing::info!("finishing the requests in flight; signal again to stop at once");
-        handle.graceful_shutdown(Some(DRAIN_TIME));
-        signals.next().await;
-        handle.shutdown();
-    });
-    let (routes, plain) = (routes.into_make_service(), NoDelayAcceptor::new());
-    Ok(match tls {
-        Some(tls) => server.acceptor(RustlsAcceptor::new(tls).acceptor(plain)).serve(routes).await,
-        None => server.acceptor(plain).serve(routes).await,
-    }?)
-}
-
-fn read_tls((chain_path, key_path): (&Path, &Path)) -> Result<RustlsConfig> {
-    let (chain, key) =
-        (text::read_file(chain_path, "the certificate")?, text::read_file(key_path, "the key")?);
-    let chain =
-        CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<Vec<_>, _>>().ok();
-    let chain = chain.filter(|chain| !chain.is_empty());
-    let chain =
-        chain.with_context(|| format!("{} holds no PEM certificate", chain_path.display()))?;
-    let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).ok();
-    let key = key
-        .with_context(|| format!("{} holds no unencrypted PEM private key", key_path.display()))?;
-    let provider = rustls::crypto::CryptoProvider::get_default().context("no TLS provider")?;
-    let config = rustls::ServerConfig::builder_with_provider(provider.clone())
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(chain, key);
-    let config = config.with_context(|| {
-        format!("cannot use {} with {}", key_path.display(), chain_path.display())
-    })?;
-    Ok(RustlsConfig::from_config(Arc::new(config)))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_silent_connection_is_probed() {
-        let listener = listen(([127, 0, 0, 1], 0).into(), None).unwrap().0;
-        listener.set_nonblocking(false).unwrap();
-        let _client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let connection = listener.accept().unwrap().0;
-        assert!(sockopt::socket_keepalive(&connection).unwrap());
-        assert_eq!(sockopt::tcp_keepidle(&connection).unwrap().as_secs(), 60);
-    }
 }

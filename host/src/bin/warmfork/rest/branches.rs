@@ -4,6 +4,7 @@ use axum::Json;
 use axum::http::StatusCode;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::JoinHandle;
+use tracing::Instrument;
 use warmfork::{BranchMode, ErrorCode, SnapshotInfo};
 
 use super::failure::{Body, Failure, Name, Reply};
@@ -25,7 +26,7 @@ pub(super) async fn in_slot<T: Send + 'static>(
     slot: OwnedSemaphorePermit,
     work: impl Future<Output = Result<T, warmfork::Error>> + Send + 'static,
 ) -> Reply<T> {
-    outcome(tokio::spawn(async move { (work.await, slot).0 })).await
+    outcome(tokio::spawn(async move { (work.await, slot).0 }.in_current_span())).await
 }
 
 async fn outcome<T>(task: JoinHandle<Result<T, warmfork::Error>>) -> Reply<T> {

@@ -14,10 +14,12 @@ use futures_util::stream;
 use rustix::rand::{GetRandomFlags, getrandom};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
-use warmfork::{Build, Controller, Error};
+use tracing::Instrument;
+use warmfork::{Build, Controller};
 
 use super::Shared;
-use super::failure::{Body, Failure, Name, Query, Reply};
+use super::failure::{Body, Failure, Name, Query, Reply, Who};
+use super::roles::{Caller, Role};
 use super::wire::{BuildInfo, BuildStatus, ErrorBody, ReadLog, StartBuild, unix_seconds};
 
 const MAX_RUNNING: usize = 16;
@@ -100,7 +102,7 @@ impl Builds {
         let state = watch::Sender::new(State { info: info.clone(), log: Vec::new() });
         let (logged, ended) = (state.clone(), state.clone());
         let build = build.on_progress(move |line| logged.send_modify(|it| it.add_progress(line)));
-        let task = tokio::spawn(async move {
+        let work = async move {
             let built = controller.build(build).await;
             ended.send_modify(|state| match built {
                 Ok(snapshot) => {
@@ -113,22 +115,31 @@ impl Builds {
                     state.info.code = Some(error.code().as_str().into());
                 }
             });
-        });
+        };
+        let task = tokio::spawn(work.in_current_span());
         jobs.push_back(Job { state, task: task.abort_handle() });
         Ok(info)
     }
 }
 
-fn to_build(request: StartBuild) -> Result<Build, Error> {
+fn to_build(request: StartBuild, caller: &Caller) -> Reply<Build> {
     let folder = request.folder.as_deref().map(Path::new);
-    let recipe = request.recipe.map(|text| Build::from_recipe(&text, folder)).transpose()?;
+    let read = |text: String| match caller.role {
+        Role::Admin => Build::from_recipe(&text, folder),
+        _ => Build::from_untrusted_recipe(&text),
+    };
+    let recipe = request.recipe.map(read).transpose()?;
     let mut build = request.tag.into_iter().fold(recipe.unwrap_or(Build::new("")), Build::tag);
     build = request.image.as_deref().into_iter().fold(build, Build::image);
     build = request.rung.map(|name| name.parse()).transpose()?.into_iter().fold(build, Build::rung);
     build =
         request.engine.map(|name| name.parse()).transpose()?.into_iter().fold(build, Build::engine);
     build = request.replace.into_iter().fold(build, Build::replace).use_cache(!request.no_cache);
-    build.check().map(|()| build)
+    if folder.is_some() || build.names_paths() {
+        caller.check_may_name_paths()?;
+    }
+    build.check()?;
+    Ok(build)
 }
 
 /// Starts a build, and answers at once. A mistake in the recipe is refused here.
@@ -136,9 +147,10 @@ fn to_build(request: StartBuild) -> Result<Build, Error> {
     responses((status = 202, body = BuildInfo), (status = "default", body = ErrorBody)))]
 pub async fn start(
     daemon: Shared,
+    caller: Who,
     request: Body<StartBuild>,
 ) -> Reply<(StatusCode, Json<BuildInfo>)> {
-    let started = daemon.builds.start(daemon.controller.clone(), to_build(request?.0)?)?;
+    let started = daemon.builds.start(daemon.controller.clone(), to_build(request?.0, &caller)?)?;
     Ok((StatusCode::ACCEPTED, Json(started)))
 }
 

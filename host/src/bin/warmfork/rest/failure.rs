@@ -25,6 +25,7 @@ pub type Reply<T> = Result<T, Failure>;
 /// Extractors whose refusals a handler passes on with `?`.
 pub type Body<T> = Result<Json<T>, JsonRejection>;
 pub type Name = Result<axum::extract::Path<String>, PathRejection>;
+pub type Who = axum::Extension<super::roles::Caller>;
 pub type Query<T> = Result<axum::extract::Query<T>, QueryRejection>;
 
 impl Failure {
@@ -118,7 +119,9 @@ impl From<warmfork::Error> for Failure {
             | ErrorCode::PortInUse
             | ErrorCode::SecretsInSandbox
             | ErrorCode::RenewalFailed => StatusCode::CONFLICT,
-            ErrorCode::SnapshotNotApproved | ErrorCode::PermissionDenied => StatusCode::FORBIDDEN,
+            ErrorCode::SnapshotNotApproved
+            | ErrorCode::PermissionDenied
+            | ErrorCode::QuotaExceeded => StatusCode::FORBIDDEN,
             ErrorCode::StorageFull | ErrorCode::SandboxDiskFull => StatusCode::INSUFFICIENT_STORAGE,
             ErrorCode::BuildFailed | ErrorCode::NotStarted => StatusCode::UNPROCESSABLE_ENTITY,
             ErrorCode::TooManyCalls | ErrorCode::Overloaded => StatusCode::TOO_MANY_REQUESTS,
@@ -132,13 +135,23 @@ impl From<warmfork::Error> for Failure {
 
 impl From<JsonRejection> for Failure {
     fn from(rejection: JsonRejection) -> Self {
-        let (status, text) = (rejection.status(), rejection.body_text());
+        let (status, text) = (rejection.status(), without_strings(&rejection.body_text()));
         match status {
             StatusCode::UNPROCESSABLE_ENTITY => Self::new(status, "invalid_field", text),
             StatusCode::UNSUPPORTED_MEDIA_TYPE => Self::new(status, "unsupported_media_type", text),
             StatusCode::PAYLOAD_TOO_LARGE => too_large("the body is over 2 MiB"),
             _ => Self::new(status, "invalid_json", text),
         }
+    }
+}
+
+/// serde quotes a text that is where it does not belong, and that may be a secret.
+fn without_strings(message: &str) -> String {
+    match (message.find("invalid type: string \""), message.rfind("\", expected ")) {
+        (Some(start), Some(end)) if start < end => {
+            format!("{}invalid type: string{}", &message[..start], &message[end + 1..])
+        }
+        _ => message.into(),
     }
 }
 

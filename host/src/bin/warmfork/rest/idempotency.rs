@@ -10,6 +10,7 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use tokio::sync::watch;
+use tracing::Instrument;
 
 use super::failure::{Failure, Reply, whole_body};
 
@@ -72,10 +73,11 @@ pub async fn replay(
     let is_first = reply.same_channel(&answer.subscribe());
     if is_first {
         // Its own task, so that the work goes on if the client leaves.
-        let work = tokio::spawn(async move {
+        let work = async move {
             let (head, body) = next.run(Request::from_parts(head, body.into())).await.into_parts();
             Some((head.status, head.headers, axum::body::to_bytes(body, usize::MAX).await.ok()?))
-        });
+        };
+        let work = tokio::spawn(work.in_current_span());
         tokio::spawn(async move {
             let stored = work.await.ok().flatten();
             replies.lock().settle(key, stored.as_ref());

@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use warmfork::{Error, ErrorCode, Selector};
 
 use super::Shared;
-use super::failure::{Body, Failure, Name, Reply};
+use super::failure::{Body, Failure, Name, Reply, Who};
 use super::wire::{ByLabel, Deleted, ErrorBody, Sandbox, Snapshot, UpdateSandbox, UpdateSnapshot};
 
 /// All the `label` parameters of a request.
@@ -50,10 +50,13 @@ pub async fn update_sandbox(
     responses((status = 200, body = Snapshot), (status = "default", body = ErrorBody)))]
 pub async fn update_snapshot(
     daemon: Shared,
+    caller: Who,
     tag: Name,
     request: Body<UpdateSnapshot>,
 ) -> Reply<Json<Snapshot>> {
-    Ok(Json(daemon.controller.snapshots().update(&tag?, request?.0.into()).await?.into()))
+    let tag = tag?;
+    caller.check_may_change_tag(&daemon.controller, &tag).await?;
+    Ok(Json(daemon.controller.snapshots().update(&tag, request?.0.into()).await?.into()))
 }
 
 /// Deletes the sandboxes that have all these labels.
@@ -70,13 +73,13 @@ pub async fn delete_sandboxes(daemon: Shared, uri: Uri) -> Reply<Json<Deleted>> 
 /// Deletes the snapshots that have all these labels. Any that are linked to them stay whole.
 #[utoipa::path(delete, path = "/v1/snapshots", params(ByLabel),
     responses((status = 200, body = Deleted), (status = "default", body = ErrorBody)))]
-pub async fn delete_snapshots(daemon: Shared, uri: Uri) -> Reply<Json<Deleted>> {
+pub async fn delete_snapshots(daemon: Shared, caller: Who, uri: Uri) -> Reply<Json<Deleted>> {
     let (selection, snapshots) = (Selection::of_at_least_one(&uri)?, daemon.controller.snapshots());
-    let mut results = Vec::new();
-    for snapshot in snapshots.list().await? {
-        if selection.matches(&snapshot.labels) {
-            results.push(snapshots.delete_force(&snapshot.tag).await.map(|()| snapshot.tag));
-        }
+    let (mut chosen, mut results) = (snapshots.list().await?, Vec::new());
+    chosen.retain(|snapshot| selection.matches(&snapshot.labels));
+    chosen.iter().try_for_each(|snapshot| caller.check_may_change(snapshot))?;
+    for snapshot in chosen {
+        results.push(snapshots.delete_force(&snapshot.tag).await.map(|()| snapshot.tag));
     }
     gather(results)
 }

@@ -1,16 +1,17 @@
 //! The routes about the daemon itself.
 
-use axum::Json;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
+use axum::{Extension, Json};
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 use warmfork::SandboxState;
 
 use super::failure::Reply;
+use super::roles::Overseen;
 use super::{
-    Shared, branches, builds, calls, code, files, idempotency, kv, labels, network, operator,
-    pools, processes, sandboxes, snapshots, snippets, workspaces,
+    Shared, branches, builds, calls, code, events, files, idempotency, kv, labels, network,
+    operator, pools, processes, sandboxes, snapshots, snippets, workspaces,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -36,6 +37,8 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
     sandboxes::get,
     sandboxes::delete,
     sandboxes::ping,
+    sandboxes::usage,
+    events::read,
     labels::update_sandbox,
     labels::update_snapshot,
     labels::delete_sandboxes,
@@ -128,9 +131,12 @@ pub async fn version() -> Json<Value> {
     Json(json!({"version": VERSION, "api": "v1"}))
 }
 
-/// Gauges for Prometheus, under forkd's names.
+/// For Prometheus: forkd's gauges, the phases of forks and branches, and each sandbox's usage.
 #[utoipa::path(get, path = "/metrics", responses((status = 200, body = String)))]
-pub async fn metrics(daemon: Shared) -> Reply<impl IntoResponse> {
+pub async fn metrics(
+    daemon: Shared,
+    overseen: Option<Extension<Overseen>>,
+) -> Reply<impl IntoResponse> {
     let sandboxes = daemon.controller.sandboxes();
     let running = sandboxes.iter().filter(|sandbox| sandbox.info().state == SandboxState::Running);
     let branching = daemon.branch_cap - daemon.branch_slots.available_permits();
@@ -147,5 +153,7 @@ pub async fn metrics(daemon: Shared) -> Reply<impl IntoResponse> {
             "# HELP forkd_{name} {help}.\n# TYPE forkd_{name} gauge\nforkd_{name}{labels} {value}\n"
         )
     });
-    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4")], lines.concat()))
+    let controllers = overseen.map_or_else(|| vec![daemon.controller.clone()], |all| all.0.0);
+    let text = lines.concat() + &warmfork::metrics(&controllers).await?;
+    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4")], text))
 }

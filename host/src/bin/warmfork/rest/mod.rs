@@ -1,12 +1,11 @@
 //! The REST API: forkd's `/v1`, with further optional fields.
 
-mod audit;
-mod auth;
 mod branches;
 mod builds;
 mod calls;
 mod code;
-mod failure;
+mod events;
+pub mod failure;
 pub mod fields;
 mod files;
 mod forkd_agent;
@@ -18,6 +17,7 @@ mod network;
 mod operator;
 mod pools;
 mod processes;
+pub mod roles;
 mod sandboxes;
 mod snapshots;
 mod snippets;
@@ -26,8 +26,6 @@ mod workspaces;
 
 use std::sync::{Arc, LazyLock};
 
-pub use audit::AuditLog;
-pub use auth::Token;
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::middleware::{from_fn, from_fn_with_state};
@@ -43,36 +41,24 @@ struct Daemon {
     unanswered: calls::Unanswered,
     serves_old_agent_utilities: bool,
     forkd_agents: Option<forkd_agent::Listeners>,
-    has_token: bool,
 }
 
 type Shared = axum::extract::State<Arc<Daemon>>;
 
+#[derive(Clone, Copy)]
 pub struct Options {
     pub branch_cap: usize,
     pub serves_old_agent_utilities: bool,
     pub serves_forkd_agents: bool,
-    pub has_token: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self {
-            branch_cap: 4,
-            serves_old_agent_utilities: false,
-            serves_forkd_agents: false,
-            has_token: false,
-        }
+        Self { branch_cap: 4, serves_old_agent_utilities: false, serves_forkd_agents: false }
     }
 }
 
-/// Puts the token's check and the audit log in front of `routes`.
-pub fn guarded(routes: Router, token: Option<Token>, audit: AuditLog) -> Router {
-    routes
-        .layer(from_fn_with_state(Arc::new(token), auth::check))
-        .layer(from_fn_with_state(Arc::new(audit), audit::record))
-}
-
+/// Each request must have a [`roles::Caller`].
 pub fn router(controller: Controller, options: Options) -> Router {
     // Now, and not in the first request.
     LazyLock::force(&fields::DESCRIPTION);
@@ -85,7 +71,6 @@ pub fn router(controller: Controller, options: Options) -> Router {
         unanswered: Default::default(),
         serves_old_agent_utilities: options.serves_old_agent_utilities,
         forkd_agents: options.serves_forkd_agents.then(Default::default),
-        has_token: options.has_token,
     };
     Router::new()
         .route("/v1/run", post(snippets::run))
@@ -128,6 +113,8 @@ pub fn router(controller: Controller, options: Options) -> Router {
             get(sandboxes::get).delete(sandboxes::delete).patch(labels::update_sandbox),
         )
         .route("/v1/sandboxes/{id}/ping", post(sandboxes::ping))
+        .route("/v1/sandboxes/{id}/usage", get(sandboxes::usage))
+        .route("/v1/events", get(events::read))
         .route("/v1/sandboxes/{id}/exec", post(code::exec))
         .route("/v1/sandboxes/{id}/eval", post(code::eval))
         .route("/v1/sandboxes/{id}/cells", post(code::cell))
@@ -167,5 +154,6 @@ pub fn router(controller: Controller, options: Options) -> Router {
         .method_not_allowed_fallback(failure::wrong_method)
         .layer(from_fn(fields::check))
         .layer(from_fn_with_state(Arc::default(), idempotency::replay))
+        .layer(from_fn(roles::check))
         .with_state(Arc::new(daemon))
 }

@@ -6,7 +6,8 @@ use axum::extract::rejection::PathRejection;
 use axum::http::StatusCode;
 
 use super::Shared;
-use super::failure::{Body, Name, Reply};
+use super::failure::{Body, Name, Reply, Who};
+use super::roles::Role;
 use super::wire::{ErrorBody, ExposePort, Network, Port, Sandbox};
 
 /// Replaces what a sandbox may reach, at once. One that had no network gets one.
@@ -23,10 +24,14 @@ pub async fn set(daemon: Shared, id: Name, request: Body<Network>) -> Reply<Json
     responses((status = 201, body = Port), (status = "default", body = ErrorBody)))]
 pub async fn expose(
     daemon: Shared,
+    caller: Who,
     id: Name,
     request: Body<ExposePort>,
 ) -> Reply<(StatusCode, Json<Port>)> {
     let Json(ExposePort { port, host_port }) = request?;
+    if host_port.is_some() {
+        caller.check(Role::Admin, "choosing `host_port`")?;
+    }
     let address = daemon.controller.sandbox(&id?)?.expose(port, host_port)?;
     Ok((StatusCode::CREATED, Json((port, address).into())))
 }

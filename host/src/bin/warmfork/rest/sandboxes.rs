@@ -5,7 +5,7 @@ use axum::http::{StatusCode, Uri};
 
 use super::failure::{Body, Name, Reply};
 use super::labels::Selection;
-use super::wire::{ByLabel, CreateSandboxes, ErrorBody, Pong, Sandbox};
+use super::wire::{ByLabel, CreateSandboxes, ErrorBody, Pong, Sandbox, Usage};
 use super::{Daemon, Shared};
 
 impl Daemon {
@@ -57,4 +57,11 @@ pub async fn delete(daemon: Shared, id: Name) -> Reply<StatusCode> {
     responses((status = 200, body = Pong), (status = "default", body = ErrorBody)))]
 pub async fn ping(daemon: Shared, id: Name) -> Reply<Json<Pong>> {
     Ok(Json(daemon.controller.sandbox(&id?)?.ping().await?.into()))
+}
+
+/// What a running sandbox takes of the host.
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/usage", params(("id" = String, Path)),
+    responses((status = 200, body = Usage), (status = "default", body = ErrorBody)))]
+pub async fn usage(daemon: Shared, id: Name) -> Reply<Json<Usage>> {
+    Ok(Json(daemon.controller.sandbox(&id?)?.usage().await?.into()))
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 use warmfork::{Build, Compact, ErrorCode};
 
 use super::Shared;
-use super::failure::{Body, Failure, Name, Query, Reply};
+use super::failure::{Body, Failure, Name, Query, Reply, Who};
 use super::labels::Selection;
 use super::wire::{
     ByLabel, CompactSnapshot, CreateSnapshot, DeleteSnapshot, ErrorBody, Snapshot, SnapshotDetail,
@@ -40,6 +40,7 @@ pub async fn list(daemon: Shared, uri: Uri, headers: HeaderMap) -> Reply<Respons
     responses((status = 201, body = Snapshot), (status = "default", body = ErrorBody)))]
 pub async fn create(
     daemon: Shared,
+    caller: Who,
     request: Body<CreateSnapshot>,
 ) -> Reply<(StatusCode, Json<Snapshot>)> {
     let Json(request) = request?;
@@ -62,6 +63,9 @@ pub async fn create(
     build = request.memory_mib.into_iter().fold(build, Build::memory_mib);
     build = request.vcpus.into_iter().fold(build, Build::vcpus);
     build = request.preload.into_iter().fold(build, Build::preload);
+    if build.names_paths() {
+        caller.check_may_name_paths()?;
+    }
     let built = async {
         daemon.controller.snapshots().check_free(&tag).await?;
         daemon.controller.build(build).await
@@ -101,10 +105,12 @@ pub async fn info(daemon: Shared, tag: Name) -> Reply<Json<SnapshotDetail>> {
     params(("tag" = String, Path), DeleteSnapshot), responses((status = 204), (status = "default", body = ErrorBody)))]
 pub async fn delete(
     daemon: Shared,
+    caller: Who,
     tag: Name,
     options: Query<DeleteSnapshot>,
 ) -> Reply<StatusCode> {
     let (options, tag, snapshots) = (options?, tag?, daemon.controller.snapshots());
+    caller.check_may_change_tag(&daemon.controller, &tag).await?;
     match (options.cascade, options.force) {
         (true, true) => return Err(Failure::invalid("give `cascade` or `force`, not both")),
         (true, false) => drop(snapshots.delete_cascade(&tag).await?),

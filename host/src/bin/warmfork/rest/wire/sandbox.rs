@@ -134,6 +134,9 @@ pub struct Sandbox {
     /// Why it is not running.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// The last lines of its console, once it has stopped or is lost.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub console: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,
 }
@@ -173,6 +176,7 @@ impl Sandbox {
             machine_id: info.machine_id,
             status: status.into(),
             reason,
+            console: info.console,
             warning: info.warning,
         }
     }

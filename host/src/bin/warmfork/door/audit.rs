@@ -1,0 +1,102 @@
+//! One JSON line for each request.
+
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use anyhow::{Context, Result};
+use axum::extract::Request;
+use axum::http::header::USER_AGENT;
+use axum::http::{HeaderName, HeaderValue};
+use axum::response::Response;
+use serde_json::json;
+
+use crate::rest::roles::Caller;
+
+/// As in nginx: the client left before the reply.
+const CLIENT_LEFT: u16 = 499;
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const MAX_FIELD_CHARACTERS: usize = 1024;
+
+pub struct AuditLog(File);
+
+impl AuditLog {
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
+        let open = || {
+            path.parent().map(std::fs::create_dir_all).transpose()?;
+            File::options().append(true).create(true).mode(0o600).open(path)
+        };
+        open().map(|file| Self(file).into()).with_context(|| {
+            format!("cannot open the audit log {} (see --audit-log)", path.display())
+        })
+    }
+}
+
+/// Written when dropped, so that hanging up does not keep a request out of the log.
+pub(super) struct Entry {
+    log: Arc<AuditLog>,
+    started: Instant,
+    request_id: String,
+    method: String,
+    path: String,
+    user_agent: String,
+    pub caller: Option<Caller>,
+    status: u16,
+}
+
+impl Entry {
+    pub fn of(log: &Arc<AuditLog>, request: &Request) -> Self {
+        let bounded = |bytes: &[u8]| -> String {
+            String::from_utf8_lossy(bytes).chars().take(MAX_FIELD_CHARACTERS).collect()
+        };
+        let header = |name| request.headers().get(name).map_or(&[][..], HeaderValue::as_bytes);
+        let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.".contains(byte);
+        let request_id = match header(REQUEST_ID) {
+            own if (1..=64).contains(&own.len()) && own.iter().all(is_plain) => bounded(own),
+            _ => format!("{:016x}", RandomState::new().hash_one(())),
+        };
+        Self {
+            log: log.clone(),
+            started: Instant::now(),
+            request_id,
+            method: bounded(request.method().as_str().as_bytes()),
+            path: bounded(request.uri().path().as_bytes()),
+            user_agent: bounded(header(USER_AGENT)),
+            caller: None,
+            status: CLIENT_LEFT,
+        }
+    }
+
+    pub fn request_id(&self) -> &str {
+        &self.request_id
+    }
+
+    pub fn close(mut self, mut response: Response) -> Response {
+        self.status = response.status().as_u16();
+        response.headers_mut().extend(self.request_id.parse().ok().map(|id| (REQUEST_ID, id)));
+        response
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        let entry = json!({
+            "ts": humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+            "method": self.method,
+            "path": self.path,
+            "status": self.status,
+            "latency_us": self.started.elapsed().as_micros() as u64,
+            "ua": self.user_agent,
+            "request_id": self.request_id,
+            "token": self.caller.as_ref().and_then(|caller| caller.token_name.as_ref()),
+            "tenant": self.caller.as_ref().and_then(|caller| caller.tenant.as_ref()),
+        });
+        if let Err(error) = (&self.log.0).write_all(format!("{entry}\n").as_bytes()) {
+            tracing::error!("cannot write to the audit log: {error}");
+        }
+    }
+}
