@@ -149,7 +149,9 @@ pub(crate) fn show_command(argv: &[String]) -> String {
 
 pub(crate) fn check_env(env: &BTreeMap<String, String>) -> Result<(), Error> {
     for (name, text) in env {
-        let shown: String = name.chars().take(80).collect();
+        // What follows an `=` is a value, and may be secret.
+        let shown: String =
+            name.split_inclusive('=').take(1).flat_map(str::chars).take(80).collect();
         if name.is_empty() || name.contains(['=', '\0']) {
             return Err(Error::invalid(format!("{shown:?} cannot be the name of a variable")));
         }

@@ -110,6 +110,7 @@ fn tokens_change_without_a_restart_and_a_bad_file_changes_nothing() {
     eventually("that is logged", || daemon.log().contains("kept the tokens"));
     assert_eq!([status(newcomer), status(RUN), daemon.get("/version").status], [200, 401, 401]);
 
+    fs::remove_file(folder.path().join("token")).unwrap();
     write(folder.path(), "access.toml", "");
     eventually("an empty file lets nobody in", || status(newcomer) == 401);
     assert_eq!(daemon.get("/version").status, 401);

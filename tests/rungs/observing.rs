@@ -69,7 +69,8 @@ fn usage_is_each_sandboxs_own_and_forks_are_timed() {
         assert!((60..90).contains(&(more("memory_bytes") >> 20)), "{busy} {idle}");
 
         let metrics = daemon.get("/metrics").text;
-        for (phase, count) in [("open", 1), ("admit", 1), ("start", 2), ("outfit", 2), ("total", 1)]
+        for (phase, count) in
+            [("open", 1), ("admit", 1), ("parent", 1), ("start", 2), ("outfit", 2), ("total", 1)]
         {
             let labels = format!("phase=\"{phase}\",rung=\"{rung}\",tenant=\"\"");
             assert!(
@@ -101,7 +102,11 @@ fn a_json_log_has_request_ids_and_no_secret() {
     let mut said = daemon.bearing(&format!("{SECRET}0")).get("/version").text;
     for (mut request, status) in [
         (json!({"env": {"TOKEN": secret}}), 201),
-        (json!({"env": {"TO=KEN": secret}}), 400),
+        (json!({"env": {format!("TOKEN={SECRET}"): secret}}), 400),
+        (
+            json!({"network": {"credentials": [{"domain": format!("u:{SECRET}@a.test"), "headers": {}}]}}),
+            400,
+        ),
         (json!({"env": {"TOKEN": {"value": format!("{SECRET}\0"), "secret": true}}}), 400),
         (json!({"env": {"TOKEN": {"value": SECRET, "secret": SECRET}}}), 422),
         (json!({"env": format!("TOKEN={SECRET}")}), 422),

@@ -2,8 +2,11 @@
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use warmfork_tests::{Api, Daemon, Finish, assert_fields, eventually, is_alive, scratch, warmfork};
+use warmfork_tests::{
+    Api, Daemon, Finish, assert_fields, eventually, is_alive, scratch, tool, warmfork,
+};
 
+use crate::building::text;
 use crate::command;
 
 const TOKENS: &str = "
@@ -134,4 +137,25 @@ fn a_quota_holds_under_a_race_and_is_given_back() {
     grant(&folder, "storage_mib = 1");
     eventually("the new quota holds", || create(&small).status == 201);
     build(&red, "more").refuses(403, "quota_exceeded", "storage_mib is 1");
+}
+
+#[test]
+fn what_a_tenant_cannot_see_does_not_use_up_its_quota() {
+    let folder = scratch();
+    grant(&folder, "sandboxes = 1");
+    let (daemon, [_, red, _]) = start(&folder, &[]);
+    // This builds the default snapshot.
+    red.post("/v1/run", json!({"code": "1", "rung": "forkserver"})).json(200);
+
+    let blobs = folder.path().join("data/tenants/red/blobs");
+    let used: u64 = tool("du", &["-sm", text(&blobs)]).split('\t').next().unwrap().parse().unwrap();
+    grant(&folder, &format!("storage_mib = {}", used + 4));
+    eventually("it is read", || daemon.log().contains("reloaded the tokens"));
+    let step = "[[step]]\nrun = 'head -c 8M /dev/urandom > /large'\n";
+    let recipe = format!("base = 'default-forkserver'\n{step}{step}");
+    let started = red.post("/v1/builds", json!({"tag": "large", "recipe": recipe})).json(202);
+    let log =
+        red.get(&format!("/v1/builds/{}/log?follow=true", started["id"].as_str().unwrap())).text;
+    assert!(log.contains("failed: the quota of storage_mib"), "{log}");
+    eventually("its first step is gone", || build(&red, "small").status == 201);
 }

@@ -47,7 +47,9 @@ impl Controller {
             }
             Err(_) => {}
         }
-        match self.build(Build::new(&tag).rung(rung).on_progress(progress)).await {
+        // The snippet that waits for it has been charged already.
+        let (free, build) = (Default::default(), Build::new(&tag).rung(rung).on_progress(progress));
+        match self.build_on(&free, build).await {
             Err(error) if error.code() != ErrorCode::SnapshotExists => Err(error),
             _ => Ok(tag),
         }

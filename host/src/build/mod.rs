@@ -34,12 +34,17 @@ use crate::controller::Core;
 use crate::guest::CallError;
 use crate::log::Log;
 use crate::snapshots::stage_tag;
+use crate::tenants::Account;
 use crate::{Controller, Error, ErrorCode, EventKind, Rung, SnapshotInfo};
 
 impl Controller {
     /// Runs the stages that no earlier build has run, and stores the snapshot. If the tag already
     /// names what this would build, nothing changes. Equal builds at once run once.
     pub async fn build(&self, build: Build) -> Result<SnapshotInfo, Error> {
+        self.build_on(&self.0.account, build).await
+    }
+
+    async fn build_on(&self, account: &Account, build: Build) -> Result<SnapshotInfo, Error> {
         let core = &self.0;
         build.check()?;
         core.check_disk()?;
@@ -47,7 +52,7 @@ impl Controller {
         let earlier = core.holder_of_tag(&build, None).await?;
         let log = Log::new(build.progress.clone());
         let plan = core.plan(Arc::new(build)).await?;
-        let _charge = core.account.charge(1, u64::from(plan.machine.memory_mib) << 20)?;
+        let _charge = account.charge(1, u64::from(plan.machine.memory_mib) << 20)?;
         let snapshot = core.carry_out(&plan, &log).await?;
         if earlier.as_ref() != Some(&snapshot.summary.id) {
             core.journal.note(EventKind::SnapshotCreated, &snapshot.tag);
@@ -104,6 +109,7 @@ impl Core {
         previous: Option<Arc<Snapshot>>,
         log: &Log,
     ) -> Result<Snapshot, Error> {
+        self.snapshots.check_quota().await?;
         let replaced = self.snapshots.summary(&plan.build.tag).await.ok();
         let outlet = self.outlet(plan, index).await?;
         let work = &plan.stages[index].work;

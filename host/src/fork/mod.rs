@@ -62,7 +62,9 @@ impl Controller {
             count => {
                 let tickets = core.admit(count, identity.most_memory(&snapshot)).await?;
                 stopwatch.lap("admit");
-                (tickets, core.nursery(&snapshot).await?)
+                let nursery = core.nursery(&snapshot).await?;
+                nursery.iter().for_each(|_| stopwatch.lap("parent"));
+                (tickets, nursery)
             }
         };
 

@@ -225,8 +225,17 @@ impl Snapshots {
         self.check_not_stored(tag.into()).await.map(|()| reservation)
     }
 
-    /// Fails if no more may be stored.
+    /// Fails if no more may be stored, even without the stages of failed builds, which no caller
+    /// can delete.
     pub(crate) async fn check_quota(&self) -> Result<(), Error> {
+        if self.check_stored().await.is_ok() {
+            return Ok(());
+        }
+        self.remove_stages(|_, is_claimed| !is_claimed).await?;
+        self.check_stored().await
+    }
+
+    async fn check_stored(&self) -> Result<(), Error> {
         let (account, folder) = (self.account.clone(), self.store.blob_directory().to_owned());
         let stored_bytes = move || {
             let blobs = std::fs::read_dir(folder).into_iter().flatten().flatten();

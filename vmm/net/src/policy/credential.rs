@@ -32,7 +32,9 @@ impl Credential {
         headers: Vec<(String, String)>,
         allow_plain_http: bool,
     ) -> Result<Self> {
-        let invalid = |reason: String| Error::invalid("credential for", domain, reason);
+        // A URL's password is not quoted.
+        let shown = domain.rsplit('@').next().unwrap_or_default();
+        let invalid = |reason: String| Error::invalid("credential for", shown, reason);
         let rule = Rule::parse(domain).map_err(invalid)?;
         if !matches!(rule.target, Target::Exact(_)) {
             return Err(invalid("it needs one exact domain, not an address or a wildcard".into()));

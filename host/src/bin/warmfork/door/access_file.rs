@@ -7,22 +7,28 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use warmfork::Quota;
 
-use super::tokens::{Access, MIN_TOKEN_BYTES, Token};
+use super::tokens::{MIN_TOKEN_BYTES, Token};
 use crate::rest::roles::{Caller, Role};
 use crate::text;
+
+#[derive(Default)]
+pub(super) struct Named {
+    pub tokens: Vec<(Token, Caller)>,
+    pub tenants: BTreeMap<String, Quota>,
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
     #[serde(default)]
-    tokens: BTreeMap<String, NamedToken>,
+    tokens: BTreeMap<String, Entry>,
     #[serde(default)]
     tenants: BTreeMap<String, Tenant>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct NamedToken {
+struct Entry {
     token: Option<String>,
     sha256: Option<String>,
     role: Role,
@@ -37,17 +43,17 @@ struct Tenant {
     storage_mib: Option<u64>,
 }
 
-pub(super) fn read(path: &Path) -> Result<Access> {
+pub(super) fn read(path: &Path) -> Result<Named> {
     parse(&text::read_file(path, "the access file")?).with_context(|| path.display().to_string())
 }
 
-fn parse(text: &str) -> Result<Access> {
+fn parse(text: &str) -> Result<Named> {
     let File { tokens, tenants } = toml::from_str(text).map_err(|error| {
         let before = text.bytes().take(error.span().map_or(0, |span| span.start));
         let line = before.filter(|byte| *byte == b'\n').count() + 1;
         anyhow!("line {line}: {}", without_values(error.message()))
     })?;
-    let mut access = Access::default();
+    let mut access = Named::default();
     for (name, Tenant { sandboxes, memory_mib, storage_mib }) in tenants {
         let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
         ensure!(
@@ -59,18 +65,20 @@ fn parse(text: &str) -> Result<Access> {
             (sandboxes, memory_mib, storage_mib);
         access.tenants.insert(name, quota);
     }
-    for (name, named) in tokens {
-        let token = named.check(&access).with_context(|| format!("in [tokens.{name}]"))?;
-        access.add(
-            token,
-            Caller { token_name: Some(name), role: named.role, tenant: named.tenant },
-        )?;
+    for (name, entry) in tokens {
+        let token = entry.check(&access).with_context(|| format!("in [tokens.{name}]"))?;
+        let twin = access.tokens.iter().find(|(other, _)| *other == token);
+        if let Some(twin) = twin.and_then(|(_, caller)| caller.token_name.as_ref()) {
+            bail!("{name} has the same token as {twin}");
+        }
+        let Entry { role, tenant, .. } = entry;
+        access.tokens.push((token, Caller { token_name: Some(name), role, tenant }));
     }
     Ok(access)
 }
 
-impl NamedToken {
-    fn check(&self, access: &Access) -> Result<Token> {
+impl Entry {
+    fn check(&self, access: &Named) -> Result<Token> {
         if let Some(tenant) = &self.tenant {
             ensure!(self.role != Role::Admin, "an admin is over all tenants: leave `tenant` out");
             ensure!(access.tenants.contains_key(tenant), "its tenant has no [tenants.NAME] table");

@@ -24,7 +24,7 @@ pub struct Tenants {
     own: Served,
     options: Options,
     access: watch::Receiver<Access>,
-    /// One that is struck from the file stays, so that an admin can still clear it out.
+    /// One that is struck from the file stays until a restart, so that an admin can clear it out.
     named: RwLock<BTreeMap<String, Served>>,
     starting: Mutex<()>,
 }
@@ -73,7 +73,7 @@ impl Tenants {
 
     async fn catch_up(&self) -> Result<()> {
         let _turn = self.starting.lock().await;
-        let (wanted, mut outcome) = (self.access.borrow().tenants.clone(), Ok(()));
+        let (wanted, mut outcome) = (self.access.borrow().named.tenants.clone(), Ok(()));
         for (name, quota) in wanted {
             if let Some(served) = self.find(&name) {
                 served.controller.set_quota(quota);
@@ -105,7 +105,7 @@ impl Tenants {
         if let Some(served) = self.find(name) {
             return Ok(served.routes);
         }
-        if !self.access.borrow().tenants.contains_key(name) {
+        if !self.access.borrow().named.tenants.contains_key(name) {
             let text = format!("tenant {name:?} not found");
             return Err(Failure::new(StatusCode::NOT_FOUND, "tenant_not_found", text));
         }

@@ -1,17 +1,15 @@
 //! Who a request is from, by its bearer token.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, StatusCode};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use tokio::sync::watch;
-use warmfork::Quota;
 
-use super::access_file;
+use super::access_file::{self, Named};
 use super::reload::Watched;
 use crate::rest::failure::{Failure, Reply};
 use crate::rest::roles::{Caller, Role};
@@ -50,49 +48,38 @@ pub struct AccessFiles {
     pub named_tokens: Option<PathBuf>,
 }
 
-#[derive(Default)]
 pub struct Access {
     /// No file of tokens was named, so anyone who can connect is an admin.
     pub is_open: bool,
-    pub(super) tokens: Vec<(Token, Caller)>,
-    pub(super) tenants: BTreeMap<String, Quota>,
+    admins: Option<Token>,
+    pub(super) named: Named,
 }
 
 impl AccessFiles {
-    /// What they grant, now and whenever they change.
+    /// What they grant, now and whenever they change. A fault in one does not hold up the other.
     pub fn follow(self) -> Result<watch::Receiver<Access>> {
-        let watched = Watched::new(self.token.iter().chain(&self.named_tokens).cloned().collect());
-        let (sender, access) = watch::channel(self.read()?);
-        let reload = move || self.read().map(|new| drop(sender.send_replace(new)));
-        watched.on_change("the tokens", reload);
-        Ok(access)
-    }
-
-    fn read(&self) -> Result<Access> {
-        let named = self.named_tokens.as_deref().map(access_file::read).transpose()?;
-        let mut access =
-            named.unwrap_or(Access { is_open: self.token.is_none(), ..Access::default() });
-        if let Some(path) = &self.token {
-            access.add(Token::read(path)?, Caller::admin(Some("token-file")))?;
+        let is_open = self.token.is_none() && self.named_tokens.is_none();
+        let access = watch::Sender::new(Access { is_open, admins: None, named: Named::default() });
+        if let Some(path) = self.token {
+            let (watched, access) = (Watched::new(vec![path.clone()]), access.clone());
+            let load = move || {
+                Token::read(&path).map(|new| access.send_modify(|it| it.admins = Some(new)))
+            };
+            load()?;
+            watched.on_change("the token", load);
         }
-        Ok(access)
+        if let Some(path) = self.named_tokens {
+            let (watched, access) = (Watched::new(vec![path.clone()]), access.clone());
+            let load =
+                move || access_file::read(&path).map(|new| access.send_modify(|it| it.named = new));
+            load()?;
+            watched.on_change("the tokens", load);
+        }
+        Ok(access.subscribe())
     }
 }
 
 impl Access {
-    pub(super) fn add(&mut self, token: Token, caller: Caller) -> Result<()> {
-        let name = |caller: &Caller| caller.token_name.clone().unwrap_or_default();
-        let twin = self.tokens.iter().find(|(other, _)| *other == token).map(|it| name(&it.1));
-        ensure!(
-            twin.is_none(),
-            "{} has the same token as {}",
-            name(&caller),
-            twin.unwrap_or_default()
-        );
-        self.tokens.push((token, caller));
-        Ok(())
-    }
-
     pub(super) fn caller(&self, headers: &HeaderMap) -> Reply<Caller> {
         let mut caller = if self.is_open { Caller::admin(None) } else { self.bearer(headers)? };
         let asked = headers.get(TENANT_HEADER).map(|it| String::from_utf8_lossy(it.as_bytes()));
@@ -109,7 +96,13 @@ impl Access {
             headers.get(AUTHORIZATION).and_then(|it| it.as_bytes().strip_prefix(b"Bearer "));
         let given = given.map(<[u8]>::trim_ascii).filter(|given| !given.is_empty());
         let digest = Sha256::digest(given.ok_or_else(|| refusal("missing bearer token"))?);
-        let found = self.tokens.iter().find(|(token, _)| digest.ct_eq(&token.0).into());
-        found.map(|(_, caller)| caller.clone()).ok_or_else(|| refusal("invalid bearer token"))
+        let is_given = |token: &Token| bool::from(digest.ct_eq(&token.0));
+        match self.named.tokens.iter().find(|(token, _)| is_given(token)) {
+            Some((_, caller)) => Ok(caller.clone()),
+            None if self.admins.as_ref().is_some_and(is_given) => {
+                Ok(Caller::admin(Some("token-file")))
+            }
+            None => Err(refusal("invalid bearer token")),
+        }
     }
 }

@@ -135,7 +135,7 @@ impl From<warmfork::Error> for Failure {
 
 impl From<JsonRejection> for Failure {
     fn from(rejection: JsonRejection) -> Self {
-        let (status, text) = (rejection.status(), without_strings(&rejection.body_text()));
+        let (status, text) = (rejection.status(), without_value(&rejection.body_text()));
         match status {
             StatusCode::UNPROCESSABLE_ENTITY => Self::new(status, "invalid_field", text),
             StatusCode::UNSUPPORTED_MEDIA_TYPE => Self::new(status, "unsupported_media_type", text),
@@ -145,14 +145,15 @@ impl From<JsonRejection> for Failure {
     }
 }
 
-/// serde quotes a text that is where it does not belong, and that may be a secret.
-fn without_strings(message: &str) -> String {
-    match (message.find("invalid type: string \""), message.rfind("\", expected ")) {
-        (Some(start), Some(end)) if start < end => {
-            format!("{}invalid type: string{}", &message[..start], &message[end + 1..])
-        }
-        _ => message.into(),
-    }
+/// serde quotes a value of the wrong type, and that may be a secret.
+fn without_value(message: &str) -> String {
+    let cut = || {
+        let start = message.find("invalid type: ")?;
+        let (found, expected) = message[start..].rsplit_once(", expected ")?;
+        let (kind, _) = found.split_once(['"', '`'])?;
+        Some(format!("{}{}, expected {expected}", &message[..start], kind.trim_end()))
+    };
+    cut().unwrap_or_else(|| message.into())
 }
 
 impl From<PathRejection> for Failure {
