@@ -88,7 +88,9 @@ assert json.loads(uploaded)["body_length"] == SIZE
 # musl asks for both families at once, and the name has no IPv6 address.
 with tempfile.TemporaryDirectory() as folder:
     subprocess.run(["musl-gcc", "-static", "-o", "resolve", RESOLVE], cwd=folder, check=True)
-    call("PUT", f"{box.path}/files?path=/tmp/resolve&mode=755", Path(folder, "resolve").read_bytes())
+    call(
+        "PUT", f"{box.path}/files?path=/tmp/resolve&mode=755", Path(folder, "resolve").read_bytes()
+    )
 for name, answer in ("a.test", "203.0.113.10"), ("b.test", "no such name"):
     resolved = call("POST", f"{box.path}/exec", {"args": ["/tmp/resolve", name]})
     assert resolved["stdout"] == answer, resolved
@@ -154,7 +156,7 @@ secure = (
 )
 box.expect(f"import ssl; len(fetch({secure}, 'api.test', '/bytes/9'))", 9)
 if box.info["rung"] == "microvm":
-    # Before the mock has echoed the key. A text that the guest does hold shows that the search works.
+    # Before the mock has echoed the key. A text that the guest does hold proves the search.
     held = os.urandom(12).hex()
     box.python(f"held = {held!r}")
     tag = box.branch()
