@@ -2,6 +2,8 @@
 
 #[path = "../building/mod.rs"]
 mod building;
+#[path = "../churn/mod.rs"]
+mod churn;
 #[path = "../conformance/mod.rs"]
 mod conformance;
 #[path = "../working/mod.rs"]
@@ -17,6 +19,7 @@ mod observing;
 mod operator;
 mod routing;
 mod sandboxes;
+mod scale;
 mod sdks;
 mod tenants;
 mod walls;
