@@ -4,6 +4,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use lz4_flex::block::{compress, decompress_into, get_maximum_output_size};
@@ -14,6 +15,7 @@ const MAGIC: &[u8; 12] = b"WFLZ4\r\n\0\x01\0\0\0";
 /// Small, because page faults are scattered and each unpacks a whole chunk.
 const CHUNK_BYTES: u64 = 32 << 10;
 const ENTRY_BYTES: usize = 12;
+const ENTRIES_PER_READ: u64 = 4096;
 
 /// Writes all of `source` to `target`, an empty file.
 pub fn write(source: &Stack, target: &File) -> io::Result<()> {
@@ -21,7 +23,7 @@ pub fn write(source: &Stack, target: &File) -> io::Result<()> {
     let mut end = entry_offset(size.div_ceil(CHUNK_BYTES));
     target.write_all_at(MAGIC, 0)?;
     target.set_len(end)?;
-    let widen = |run: &std::ops::Range<u64>| {
+    let widen = |run: &Range<u64>| {
         run.start - run.start % CHUNK_BYTES..run.end.next_multiple_of(CHUNK_BYTES).min(size)
     };
     for chunk in source.data()?.iter().map(widen).collect::<Runs>().chunks(CHUNK_BYTES) {
@@ -38,13 +40,26 @@ pub fn write(source: &Stack, target: &File) -> io::Result<()> {
     Ok(())
 }
 
-/// The chunks that are not all zero.
+/// The chunks that are not all zero. The index of 8 TiB has 3 GiB, so its holes are not read.
 pub(crate) fn extents(file: &File, size: u64) -> io::Result<Runs> {
-    let mut index = vec![0; size.div_ceil(CHUNK_BYTES) as usize * ENTRY_BYTES];
-    file.read_exact_at(&mut index, entry_offset(0))?;
-    let entries = (0..).step_by(CHUNK_BYTES as usize).zip(index.chunks(ENTRY_BYTES));
-    let held = entries.filter(|(_, entry)| !sparse::is_zero(entry));
-    Ok(held.map(|(start, _)| start..size.min(start + CHUNK_BYTES)).collect())
+    let index = entry_offset(0)..entry_offset(size.div_ceil(CHUNK_BYTES));
+    if sparse::length(file)? < index.end {
+        return Err(malformed("a compressed layer ends inside its index"));
+    }
+    let entries_in = |run: Range<u64>| {
+        let entry_bytes = ENTRY_BYTES as u64;
+        (run.start - index.start) / entry_bytes..(run.end - index.start).div_ceil(entry_bytes)
+    };
+    let written: Runs = sparse::extents(file)?.within(index.clone()).map(entries_in).collect();
+    let mut held = Vec::new();
+    for chunks in written.chunks(ENTRIES_PER_READ) {
+        let mut entries = vec![0; (chunks.end - chunks.start) as usize * ENTRY_BYTES];
+        file.read_exact_at(&mut entries, entry_offset(chunks.start))?;
+        let starts = chunks.map(|chunk| chunk * CHUNK_BYTES).zip(entries.chunks(ENTRY_BYTES));
+        let filled = starts.filter(|(_, entry)| !sparse::is_zero(entry));
+        held.push(Runs::from_iter(filled.map(|(start, _)| start..size.min(start + CHUNK_BYTES))));
+    }
+    Ok(held.iter().flat_map(|runs| runs.iter().cloned()).collect())
 }
 
 fn entry_offset(chunk: u64) -> u64 {

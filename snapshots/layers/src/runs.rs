@@ -49,7 +49,8 @@ impl Runs {
     /// The same bytes, in ranges of at most `most` each.
     pub fn chunks(&self, most: u64) -> impl Iterator<Item = Range<u64>> {
         self.iter().flat_map(move |run| {
-            run.clone().step_by(most as usize).map(move |start| start..run.end.min(start + most))
+            let starts = run.clone().step_by(most as usize);
+            starts.map(move |start| start..run.end.min(start.saturating_add(most)))
         })
     }
 

@@ -150,6 +150,31 @@ fn compressed_and_flattened_copies_are_equal_and_leave_out_zeros() {
     assert!(error.to_string().contains("chunk 128"), "{error}");
 }
 
+#[test]
+fn the_holes_in_a_compressed_layers_index_are_not_read() {
+    let (size, chunk, packed) = (1 << 43, 32 << 10, file_with(&[]));
+    let stack = Stack::in_memory(Map::flat(size, Kind::Compressed), vec![packed.clone()]).unwrap();
+    assert!(stack.data().unwrap_err().to_string().contains("ends inside its index"));
+    // Entry 340 lies across two blocks, and only its part in the second is written.
+    let held = [0, 340, 70_000, size / chunk - 1];
+    held.iter().for_each(|entry| packed.write_all_at(&[1], 12 + 12 * entry + 11).unwrap());
+
+    let bytes_read = || -> u64 {
+        let counts = std::fs::read_to_string("/proc/thread-self/io").unwrap();
+        counts.split_whitespace().nth(1).unwrap().parse().unwrap()
+    };
+    let before = bytes_read();
+    assert_eq!(stack.data().unwrap()[..], held.map(|entry| entry * chunk..(entry + 1) * chunk));
+    assert!(bytes_read() - before < 16 << 20);
+}
+
+#[test]
+fn a_run_at_the_last_offset_is_cut_into_chunks() {
+    let start = u64::MAX - BLOCK_BYTES - 1;
+    let chunks = Vec::from_iter(Runs::from(start..u64::MAX).chunks(BLOCK_BYTES));
+    assert_eq!(chunks, [start..u64::MAX - 1, u64::MAX - 1..u64::MAX]);
+}
+
 fn random_map(random: &mut Rng, blocks: u64, layers: usize, runs: usize) -> Map {
     (0..layers).fold(Map::flat(blocks * BLOCK_BYTES, Kind::Plain), |map, _| {
         let starts: Vec<_> = (0..runs).map(|_| random.u64(..blocks)).collect();
