@@ -56,8 +56,10 @@ pub(crate) fn import<S: Source>(
         transfer.count(bytes, has_moved);
         transfer.report(progress, S::VERB, index, count);
     })?;
-    missing.iter().try_for_each(|(name, _, packed)| export::remember(store, name, packed))?;
-    Ok((arrival.finish().map_err(Error::of_arrival)?, transfer))
+    let snapshot = arrival.finish().map_err(Error::of_arrival)?;
+    // Only now, so that a refused pack leaves no record. A lost one only makes a push compress.
+    let _ = missing.iter().try_for_each(|(name, _, packed)| export::remember(store, name, packed));
+    Ok((snapshot, transfer))
 }
 
 /// Writes the files that are missing, each given by its name and length, and admits them.

@@ -46,6 +46,7 @@ impl Host {
     /// Without waiting for chores, as a command that has failed would not.
     fn assert_empty(&self) {
         assert_eq!(self.store.tags().unwrap(), [""; 0]);
+        assert_eq!(self.store.records("packed").unwrap(), []);
         for folder in ["data/blobs", "data/pulls"] {
             assert_eq!(names_in(&self.path(folder)), [""; 0], "in {folder}");
         }
