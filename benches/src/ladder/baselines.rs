@@ -1,11 +1,13 @@
 //! What the rungs are compared with: Python started cold, in a cold container, and by its own
 //! unconfined forkserver.
 
+use std::ffi::CStr;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::ptr;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -75,14 +77,16 @@ fn time(command: &mut Command, answer: &str) -> Result<f64> {
 
 /// crun refuses a host that mounts both versions of cgroups, even when it is to use none.
 fn hide_cgroups() -> std::io::Result<()> {
-    let (none, tmpfs) = (std::ptr::null(), c"tmpfs".as_ptr());
-    // SAFETY: every pointer is null or a C string. Nothing is mounted but in a private namespace.
-    let _is_hidden = unsafe {
-        libc::unshare(libc::CLONE_NEWNS) == 0
-            && libc::mount(none, c"/".as_ptr(), none, libc::MS_PRIVATE | libc::MS_REC, none.cast())
-                == 0
-            && libc::mount(tmpfs, c"/sys/fs/cgroup".as_ptr(), tmpfs, 0, none.cast()) == 0
+    let mount = |kind: &CStr, target: &CStr, flags| {
+        // SAFETY: every pointer is null or a C string that outlives the call.
+        unsafe {
+            libc::mount(kind.as_ptr(), target.as_ptr(), kind.as_ptr(), flags, ptr::null()) == 0
+        }
     };
+    // SAFETY: a new mount namespace takes no descriptor or memory from anything in this process.
+    let _is_hidden = unsafe { libc::unshare(libc::CLONE_NEWNS) } == 0
+        && mount(c"none", c"/", libc::MS_PRIVATE | libc::MS_REC)
+        && mount(c"tmpfs", c"/sys/fs/cgroup", 0);
     Ok(())
 }
 
@@ -97,8 +101,10 @@ fn image_folder(daemon: &Target) -> Result<PathBuf> {
 }
 
 fn bundle(root: &Path) -> Result<tempfile::TempDir> {
-    // SAFETY: neither call takes an argument or can fail.
-    let (uid, gid) = unsafe { (libc::geteuid(), libc::getegid()) };
+    // SAFETY: it takes no argument, and cannot fail.
+    let uid = unsafe { libc::geteuid() };
+    // SAFETY: it takes no argument, and cannot fail.
+    let gid = unsafe { libc::getegid() };
     let kinds =
         ["pid", "mount", "network", "ipc", "uts"].into_iter().chain((uid != 0).then_some("user"));
     let mut linux =

@@ -147,12 +147,11 @@ pub fn listen_on_vsock(port: u32) -> io::Result<OwnedFd> {
 pub fn accept_from_host(listener: &OwnedFd) -> Option<OwnedFd> {
     let (mut peer, mut length) = (address(0, 0), ADDRESS_BYTES);
     let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-    // SAFETY: `peer` has room for `length` bytes, and a descriptor returned is ours alone.
-    let connection = unsafe {
-        let accepted =
-            libc::accept4(listener.as_raw_fd(), (&raw mut peer).cast(), &mut length, flags);
-        (accepted >= 0).then(|| OwnedFd::from_raw_fd(accepted))
-    };
+    // SAFETY: `peer` has room for `length` bytes.
+    let accepted =
+        unsafe { libc::accept4(listener.as_raw_fd(), (&raw mut peer).cast(), &mut length, flags) };
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    let connection = (accepted >= 0).then(|| unsafe { OwnedFd::from_raw_fd(accepted) });
     connection.filter(|_| peer.svm_cid == libc::VMADDR_CID_HOST)
 }
 

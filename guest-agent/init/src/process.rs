@@ -148,17 +148,29 @@ pub fn cannot_run(program: &str, error: &impl std::fmt::Display) -> String {
 
 /// A descriptor that is readable when a child has exited.
 pub fn watch_exits() -> io::Result<OwnedFd> {
-    // SAFETY: the set is initialised before use, and `signalfd` returns a descriptor of our own.
-    unsafe {
-        let mut signals: libc::sigset_t = mem::zeroed();
-        libc::sigemptyset(&mut signals);
-        libc::sigaddset(&mut signals, libc::SIGCHLD);
-        libc::sigprocmask(libc::SIG_BLOCK, &signals, ptr::null_mut());
-        match libc::signalfd(-1, &signals, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
-            -1 => Err(io::Error::last_os_error()),
-            descriptor => Ok(OwnedFd::from_raw_fd(descriptor)),
-        }
+    let signals = signal_set(&[libc::SIGCHLD]);
+    change_signal_mask(libc::SIG_BLOCK, &signals);
+    // SAFETY: the call only reads the set.
+    match unsafe { libc::signalfd(-1, &signals, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) } {
+        -1 => Err(io::Error::last_os_error()),
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        descriptor => Ok(unsafe { OwnedFd::from_raw_fd(descriptor) }),
     }
+}
+
+fn signal_set(signals: &[libc::c_int]) -> libc::sigset_t {
+    // SAFETY: it is plain data, and on Linux zeros are the empty set.
+    let mut set = unsafe { mem::zeroed() };
+    for &signal in signals {
+        // SAFETY: the call only writes to `set`, and checks the signal's number.
+        unsafe { libc::sigaddset(&mut set, signal) };
+    }
+    set
+}
+
+fn change_signal_mask(how: libc::c_int, signals: &libc::sigset_t) {
+    // SAFETY: the call only reads the set, and may be given no place for the old one.
+    unsafe { libc::sigprocmask(how, signals, ptr::null_mut()) };
 }
 
 /// Puts the agent ahead of any busy user code, without handing that on to its children.
@@ -197,13 +209,16 @@ pub fn keep_only<const N: usize>(kept: [BorrowedFd<'_>; N]) -> io::Result<[Owned
     renumber(&kept)?;
     let first = N as libc::c_int;
     // SAFETY: the descriptors' owners belong to a copy of the agent that never runs again.
-    unsafe {
+    if unsafe { libc::syscall(libc::SYS_close_range, first, libc::c_uint::MAX, 0) } != 0 {
         // Kernels before 5.9 have no such call.
-        if libc::syscall(libc::SYS_close_range, first, libc::c_uint::MAX, 0) != 0 {
-            (first..libc::getdtablesize()).for_each(|number| _ = libc::close(number));
+        // SAFETY: it takes no argument, and cannot fail.
+        for number in first..unsafe { libc::getdtablesize() } {
+            // SAFETY: its owner, if it has one, never runs again.
+            unsafe { libc::close(number) };
         }
-        Ok(std::array::from_fn(|number| OwnedFd::from_raw_fd(number as _)))
     }
+    // SAFETY: `renumber` opened each of these, and any earlier owner never runs again.
+    Ok(std::array::from_fn(|number| unsafe { OwnedFd::from_raw_fd(number as _) }))
 }
 
 fn renumber(descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
@@ -234,14 +249,13 @@ fn become_program(
     if let Err(error) = renumber(descriptors) {
         return error;
     }
+    change_signal_mask(libc::SIG_SETMASK, &signal_set(&[]));
+    // SAFETY: the default action runs no code of ours.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     // SAFETY: all pointers are to live, NUL-terminated data.
     unsafe {
-        let mut no_signals: libc::sigset_t = mem::zeroed();
-        libc::sigemptyset(&mut no_signals);
-        libc::sigprocmask(libc::SIG_SETMASK, &no_signals, ptr::null_mut());
-        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
-        libc::execve(path.as_ptr(), arguments.pointers.as_ptr(), environment.pointers.as_ptr());
-    }
+        libc::execve(path.as_ptr(), arguments.pointers.as_ptr(), environment.pointers.as_ptr())
+    };
     io::Error::last_os_error()
 }
 

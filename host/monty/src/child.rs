@@ -24,11 +24,10 @@ impl Child {
     pub fn cpu_time(&self) -> Duration {
         let mut clock = 0;
         let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-        // SAFETY: each call only writes to the local that it is given.
-        unsafe {
-            if libc::clock_getcpuclockid(self.pid, &mut clock) == 0 {
-                libc::clock_gettime(clock, &mut time);
-            }
+        // SAFETY: the call only writes to `clock`.
+        if unsafe { libc::clock_getcpuclockid(self.pid, &mut clock) } == 0 {
+            // SAFETY: the call only writes to `time`.
+            unsafe { libc::clock_gettime(clock, &mut time) };
         }
         Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
     }

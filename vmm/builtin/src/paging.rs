@@ -39,14 +39,15 @@ pub fn register(memory: &Memory, device: Option<File>) -> Result<(Vec<Region>, O
 
 fn create(device: Option<File>) -> io::Result<OwnedFd> {
     let flags = libc::O_CLOEXEC | libc::O_NONBLOCK;
-    // SAFETY: both calls take only flags, and return a descriptor that nothing else owns.
-    unsafe {
-        let descriptor = match device {
-            Some(device) => libc::ioctl(device.as_raw_fd(), USERFAULTFD_IOC_NEW, flags),
-            None => libc::syscall(libc::SYS_userfaultfd, flags) as libc::c_int,
-        };
-        check(descriptor).map(|()| OwnedFd::from_raw_fd(descriptor))
-    }
+    let descriptor = match device {
+        // SAFETY: this request takes only flags.
+        Some(device) => unsafe { libc::ioctl(device.as_raw_fd(), USERFAULTFD_IOC_NEW, flags) },
+        // SAFETY: this call takes only flags.
+        None => unsafe { libc::syscall(libc::SYS_userfaultfd, flags) as libc::c_int },
+    };
+    check(descriptor)?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
 }
 
 fn check(result: libc::c_int) -> io::Result<()> {

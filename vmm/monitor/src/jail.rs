@@ -155,11 +155,9 @@ fn execute(program: &File, name: &str, arguments: &[String]) -> Result<Infallibl
     let argv: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect();
     // One arena: each further one costs every child page tables.
     let environment = [c"MALLOC_ARENA_MAX=1".as_ptr(), ptr::null()];
-    // SAFETY: marking descriptors close-on-exec frees none that is still owned, and both arrays are
-    // NULL-terminated and point to strings that outlive the call.
-    unsafe {
-        libc::close_range(3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC as _);
-        libc::fexecve(program.as_raw_fd(), argv.as_ptr(), environment.as_ptr());
-    }
+    // SAFETY: marking descriptors close-on-exec frees none that is still owned.
+    unsafe { libc::close_range(3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC as _) };
+    // SAFETY: both arrays are NULL-terminated, and point to strings that outlive the call.
+    unsafe { libc::fexecve(program.as_raw_fd(), argv.as_ptr(), environment.as_ptr()) };
     Err(io::Error::last_os_error()).with_context(|| format!("running {name} in its jail"))
 }

@@ -33,10 +33,9 @@ const NAMESPACES: libc::c_int = libc::CLONE_NEWUSER
 
 pub fn launch() -> Result<Infallible> {
     // SAFETY: nothing in this process owns a descriptor above the standard three.
-    unsafe {
-        libc::close_range(3, u32::MAX, 0);
-        libc::dup2(0, ORDERS);
-    }
+    unsafe { libc::close_range(3, u32::MAX, 0) };
+    // SAFETY: the call above left that number free.
+    unsafe { libc::dup2(0, ORDERS) };
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     // It would bear the number of the descriptor that it was run from.
     rustix::thread::set_name(c"warmfork-agent")?;
@@ -72,18 +71,22 @@ pub fn launch() -> Result<Infallible> {
 
 /// The kernel's own timer, which fires even if the process is stopped or stuck.
 fn die_at(deadline: Duration) -> io::Result<()> {
-    // SAFETY: all three are plain data, for which zeros are valid, and they outlive the calls.
-    let is_set = unsafe {
-        let (mut event, mut timer, mut when): (libc::sigevent, libc::timer_t, libc::itimerspec) =
-            mem::zeroed();
-        (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, libc::SIGKILL);
-        // Zero would disarm it.
-        when.it_value.tv_nsec = deadline.subsec_nanos().max(1).into();
-        when.it_value.tv_sec = deadline.as_secs() as _;
-        libc::timer_create(libc::CLOCK_BOOTTIME, &mut event, &mut timer) == 0
-            && libc::timer_settime(timer, libc::TIMER_ABSTIME, &when, ptr::null_mut()) == 0
-    };
-    if is_set { Ok(()) } else { Err(io::Error::last_os_error()) }
+    // SAFETY: all three are plain data, for which zeros are valid.
+    let (mut event, mut timer, mut when): (libc::sigevent, libc::timer_t, libc::itimerspec) =
+        unsafe { mem::zeroed() };
+    (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, libc::SIGKILL);
+    // Zero would disarm it.
+    when.it_value.tv_nsec = deadline.subsec_nanos().max(1).into();
+    when.it_value.tv_sec = deadline.as_secs() as _;
+    // SAFETY: both pointers are to locals that outlive the call.
+    if unsafe { libc::timer_create(libc::CLOCK_BOOTTIME, &mut event, &mut timer) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the timer was just made, and `when` outlives the call.
+    match unsafe { libc::timer_settime(timer, libc::TIMER_ABSTIME, &when, ptr::null_mut()) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 fn become_root(mut lifeline: UnixStream) -> Result<()> {

@@ -179,27 +179,27 @@ fn mark_of(pid: Pid) -> Option<u64> {
 }
 
 fn reap_child() -> Option<(Pid, Option<u64>, i32, Duration)> {
-    // SAFETY: both are plain data, for which zeros are valid, and each call writes only those.
-    unsafe {
-        let (mut exited, mut usage): (libc::siginfo_t, libc::rusage) = mem::zeroed();
-        // Its mark goes when it is reaped.
-        libc::waitid(libc::P_ALL, 0, &mut exited, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
-        let pid = Pid::from_raw(exited.si_pid())?;
-        let (mark, mut status) = (mark_of(pid), 0);
-        libc::wait4(pid.as_raw_pid(), &mut status, 0, &mut usage);
-        let time =
-            |time: libc::timeval| Duration::new(time.tv_sec as _, time.tv_usec as u32 * 1000);
-        Some((pid, mark, status, time(usage.ru_utime) + time(usage.ru_stime)))
-    }
+    // SAFETY: both are plain data, for which zeros are valid.
+    let (mut exited, mut usage): (libc::siginfo_t, libc::rusage) = unsafe { mem::zeroed() };
+    // Its mark goes when it is reaped.
+    let only_look = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+    // SAFETY: the call only writes to `exited`.
+    unsafe { libc::waitid(libc::P_ALL, 0, &mut exited, only_look) };
+    // SAFETY: `waitid` has set this member of the union, or left it zero.
+    let pid = Pid::from_raw(unsafe { exited.si_pid() })?;
+    let (mark, mut status) = (mark_of(pid), 0);
+    // SAFETY: the call only writes to `status` and `usage`.
+    unsafe { libc::wait4(pid.as_raw_pid(), &mut status, 0, &mut usage) };
+    let time = |time: libc::timeval| Duration::new(time.tv_sec as _, time.tv_usec as u32 * 1000);
+    Some((pid, mark, status, time(usage.ru_utime) + time(usage.ru_stime)))
 }
 
 fn cpu_time_with_children(pid: Pid) -> Option<Duration> {
     let (mut clock, mut own) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
-    // SAFETY: each call writes the one value that it is given.
-    let is_read = unsafe {
-        libc::clock_getcpuclockid(pid.as_raw_pid(), &mut clock) == 0
-            && libc::clock_gettime(clock, &mut own) == 0
-    };
+    // SAFETY: the call only writes to `clock`.
+    let has_clock = unsafe { libc::clock_getcpuclockid(pid.as_raw_pid(), &mut clock) } == 0;
+    // SAFETY: the call only writes to `own`.
+    let is_read = has_clock && unsafe { libc::clock_gettime(clock, &mut own) } == 0;
     let stat = fs::read(format!("/proc/{pid}/stat")).ok().filter(|_| is_read)?;
     let stat = String::from_utf8_lossy(&stat);
     // `cutime` and `cstime`, in hundredths of a second.

@@ -19,13 +19,14 @@ impl Stdout {
         let size = STDOUT_HEADER_BYTES + limit;
         rustix::fs::ftruncate(file, size as u64)?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the mapping is new, page-aligned and never unmapped, the two parts of it do not
-        // overlap, and the host only reads the file.
-        unsafe {
-            let start = mmap(ptr::null_mut(), size, access, MapFlags::SHARED, file, 0)?;
-            let kept = slice::from_raw_parts_mut(start.byte_add(STDOUT_HEADER_BYTES).cast(), limit);
-            Ok(Self { printed: AtomicU64::from_ptr(start.cast()), kept })
-        }
+        // SAFETY: the kernel picks the address, so no other mapping is replaced.
+        let start = unsafe { mmap(ptr::null_mut(), size, access, MapFlags::SHARED, file, 0) }?;
+        // SAFETY: the mapping is page-aligned and never unmapped, and the host only reads the file.
+        let printed = unsafe { AtomicU64::from_ptr(start.cast()) };
+        let after_header = start.wrapping_byte_add(STDOUT_HEADER_BYTES);
+        // SAFETY: this is the rest of that mapping, to which nothing else refers.
+        let kept = unsafe { slice::from_raw_parts_mut(after_header.cast(), limit) };
+        Ok(Self { printed, kept })
     }
 }
 

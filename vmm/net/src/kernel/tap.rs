@@ -20,12 +20,12 @@ impl Tap {
         let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_TUN_EXCL;
         request.ifr_ifru.ifru_flags = flags as _;
         let offloads = libc::c_ulong::from(libc::TUN_F_CSUM | libc::TUN_F_TSO4);
-        // SAFETY: the first takes an `ifreq`, which outlives the call, and the second a number.
-        let failed = unsafe {
-            libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) == -1
-                || libc::ioctl(tun.as_raw_fd(), libc::TUNSETOFFLOAD, offloads) == -1
-        };
-        if failed {
+        // SAFETY: this request takes an `ifreq`, which outlives the call.
+        if unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) } == -1 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: this request takes a number.
+        if unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETOFFLOAD, offloads) } == -1 {
             return Err(io::Error::last_os_error());
         }
         // SAFETY: a `Device` owns its descriptor, and keeps it until it is dropped.
