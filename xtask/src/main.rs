@@ -3,6 +3,7 @@
 mod bench;
 mod cargo;
 mod demo;
+mod fuzz;
 mod lab;
 mod machine;
 mod process;
@@ -23,6 +24,8 @@ enum Task {
     Demo(demo::Args),
     /// Measure warmfork on each engine, beside any forkd server
     Bench(bench::Args),
+    /// Fuzz the parsers of what guests and packs hold, guided by coverage
+    Fuzz(fuzz::Args),
 }
 
 fn main() -> ExitCode {
@@ -31,6 +34,7 @@ fn main() -> ExitCode {
         Task::Test(args) => test::main(args),
         Task::Demo(args) => demo::main(args),
         Task::Bench(args) => bench::main(args),
+        Task::Fuzz(args) => fuzz::main(args),
     };
     outcome.map(ExitCode::from).unwrap_or_else(|error| {
         say!("error: {error:#}");

@@ -22,5 +22,8 @@ mod server;
 mod state_file;
 
 pub use cpu::profile::{CpuProfile, host_cpu};
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use devices::fuzzing;
 pub use error::Error;
 pub use server::serve;

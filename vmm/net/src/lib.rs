@@ -33,6 +33,9 @@ pub use kernel::unpublish;
 pub use network::Network;
 pub use policy::{Credential, Policy, Rule};
 pub use pool::Networks;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use {dns::fuzzing::check_query, frames::fuzzing::check_frames};
 
 /// Every guest's address, in a /24.
 pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 42, 0, 2);

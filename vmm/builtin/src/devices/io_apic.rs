@@ -11,12 +11,12 @@ use serde::{Deserialize, Serialize};
 use crate::layout::LOCAL_APIC;
 
 const PINS: usize = 24;
-const SELECT: u64 = 0x00;
-const WINDOW: u64 = 0x10;
+pub(super) const SELECT: u64 = 0x00;
+pub(super) const WINDOW: u64 = 0x10;
 
 const ID: u8 = 0x00;
 const VERSION: u8 = 0x01;
-const FIRST_ROUTE: u8 = 0x10;
+pub(super) const FIRST_ROUTE: u8 = 0x10;
 
 const VECTOR_AND_DELIVERY_MODE: u32 = 0x7ff;
 const LOGICAL_DESTINATION: u32 = 1 << 11;
@@ -119,7 +119,7 @@ impl Line {
 }
 
 #[cfg(test)]
-pub mod tests {
+mod tests {
     use std::sync::mpsc::{Receiver, channel};
 
     use super::*;
@@ -132,12 +132,6 @@ pub mod tests {
     fn watched(state: State) -> (Arc<IoApic>, Receiver<kvm_msi>) {
         let (sender, messages) = channel();
         (IoApic::new(state, move |message| sender.send(message).unwrap()), messages)
-    }
-
-    pub fn unmasked_line() -> (Line, Receiver<kvm_msi>) {
-        let (io_apic, messages) = watched(State::default());
-        set(&io_apic, FIRST_ROUTE, 0x30);
-        (io_apic.line(0), messages)
     }
 
     #[test]

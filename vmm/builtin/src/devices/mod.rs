@@ -25,6 +25,8 @@ use virtio::Device;
 use virtio::balloon::Balloon;
 use virtio::block::Block;
 pub use virtio::block::Limiter;
+#[cfg(feature = "fuzzing")]
+pub use virtio::fuzzing;
 use virtio::mmio::{self, Transport};
 use virtio::vsock::{self, Vsock};
 

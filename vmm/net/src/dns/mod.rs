@@ -2,6 +2,8 @@
 //! of allowed names, and remembers what it answered.
 
 mod answers;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod message;
 
 use std::io;

@@ -15,6 +15,8 @@
 mod build;
 mod dispatch;
 mod fragments;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod packet;
 mod pump;
 

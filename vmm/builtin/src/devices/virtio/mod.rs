@@ -7,11 +7,23 @@ pub mod balloon;
 pub mod block;
 pub mod mmio;
 mod queue;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 mod test_driver;
 pub mod vsock;
 
 use queue::Queue;
+
+/// The devices that a guest drives, and a driver for them.
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing {
+    pub use vm_memory::ByteValued;
+
+    pub use super::Device;
+    pub use super::balloon::Balloon;
+    pub use super::block::Block;
+    pub use super::test_driver::{Driver, MEMORY_BYTES, NEXT, WRITABLE, areas};
+    pub use super::vsock::{Vsock, packet};
+}
 
 pub trait Device {
     const ID: u32;

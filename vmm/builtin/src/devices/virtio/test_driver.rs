@@ -1,7 +1,7 @@
 //! A guest's driver, played in plain memory.
 
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, channel};
 
 use kvm_bindings::kvm_msi;
 use virtio_queue::desc::split::Descriptor;
@@ -10,19 +10,29 @@ use vm_memory::{ByteValued, Bytes, GuestAddress};
 use super::Device;
 use super::mmio::{State, Transport, register};
 use super::queue::QUEUE_SIZE;
-use crate::devices::io_apic::tests::unmasked_line;
+use crate::devices::io_apic::{self, IoApic, Line};
 use crate::layout::Shape;
 use crate::memory::{self, Memory};
 
 pub const NEXT: u16 = 1;
 pub const WRITABLE: u16 = 2;
+#[cfg(test)]
 pub const INDIRECT: u16 = 4;
+pub const MEMORY_BYTES: u64 = 64 << 20;
 const SIZE: u64 = QUEUE_SIZE as u64;
 const FIRST_BUFFER: u64 = 1 << 20;
 
 /// The descriptor table, the available ring and the used ring of a queue.
 pub fn areas(queue: usize) -> [u64; 3] {
     [0x1000, 0x2000, 0x3000].map(|offset| 0x1_0000 * queue as u64 + offset)
+}
+
+fn unmasked_line() -> (Line, Receiver<kvm_msi>) {
+    let (sender, messages) = channel();
+    let io_apic = IoApic::new(Default::default(), move |message| sender.send(message).unwrap());
+    io_apic.write(io_apic::SELECT, io_apic::FIRST_ROUTE.into());
+    io_apic.write(io_apic::WINDOW, 0x30);
+    (io_apic.line(0), messages)
 }
 
 #[derive(Clone, Copy, Default)]
@@ -42,9 +52,27 @@ pub struct Driver<D> {
 
 impl<D: Device> Driver<D> {
     pub fn new(device: D) -> Self {
-        let memory = memory::blank(Shape { vcpus: 1, memory_mib: 64 }).unwrap();
+        let shape = Shape { vcpus: 1, memory_mib: (MEMORY_BYTES >> 20) as u32 };
+        let memory = memory::blank(shape).unwrap();
         let (line, interrupts) = unmasked_line();
-        let mut transport = Transport::new(device, State::default(), &memory, line).unwrap();
+        let transport = Transport::new(device, State::default(), &memory, line).unwrap();
+        let progress = Default::default();
+        let mut driver =
+            Self { transport, memory, interrupts, progress, next_buffer: FIRST_BUFFER };
+        driver.start();
+        driver
+    }
+
+    /// Resets the device, and sets it up again with empty queues.
+    pub fn restart(&mut self) {
+        self.transport.write(register::STATUS, 0);
+        memory::discard(&self.memory, 0..FIRST_BUFFER);
+        (self.progress, self.next_buffer) = (Default::default(), FIRST_BUFFER);
+        self.start();
+    }
+
+    fn start(&mut self) {
+        let transport = &mut self.transport;
         for (half, features) in [(0, 1 << 29), (1, 1)] {
             transport.write(register::DRIVER_FEATURES_SELECT, half);
             transport.write(register::DRIVER_FEATURES, features);
@@ -58,8 +86,6 @@ impl<D: Device> Driver<D> {
             transport.write(register::QUEUE_READY, 1);
         }
         transport.write(register::STATUS, 0xf);
-        let progress = Default::default();
-        Self { transport, memory, interrupts, progress, next_buffer: FIRST_BUFFER }
     }
 
     /// Puts `device` behind a transport rebuilt from this one's saved bytes.
@@ -132,6 +158,7 @@ impl<D: Device> Driver<D> {
     }
 
     /// Fills the rings and registers with noise and notifies, many times over.
+    #[cfg(test)]
     pub fn misbehave(&mut self) {
         let mut seed = 0x2545_f491_4f6c_dd1d_u64;
         let mut random = move || {

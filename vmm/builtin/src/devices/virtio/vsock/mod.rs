@@ -4,7 +4,7 @@
 //! a stream, then moves all the bytes that can move. Neither ever has to wake the other.
 
 mod connection;
-mod packet;
+pub mod packet;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::OwnedFd;
