@@ -3,7 +3,16 @@
 mod callbacks;
 mod differential;
 mod endings;
+mod filter;
 mod processes;
+
+// The worker's own, so that `filter` needs no second build of Monty.
+#[expect(dead_code)]
+#[path = "../../worker/src/confine.rs"]
+mod confine;
+#[expect(dead_code)]
+#[path = "../../worker/src/kill_timer.rs"]
+mod kill_timer;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -100,3 +100,6 @@ fn install_filter(ioctls: &[u32]) -> Result<()> {
         SeccompFilter::new(rules, otherwise, allow, TargetArch::x86_64)?.try_into()?;
     Ok(seccompiler::apply_filter_all_threads(&program)?)
 }
+
+#[cfg(test)]
+mod tests;
