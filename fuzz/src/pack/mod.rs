@@ -43,7 +43,9 @@ fn check(input: &[u8]) -> bool {
 impl Host {
     fn new() -> Self {
         // A store syncs often, which costs nothing on tmpfs.
-        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        let folder =
+            TempDir::with_prefix_in("warmfork-fuzz-", "/dev/shm").or_else(|_| TempDir::new());
+        let folder = folder.unwrap();
         let host = Self { store: Store::open(&folder.path().join("data")).unwrap(), folder };
         // Of its files, only the image and the working set are those of an unspoiled input.
         let mut others = Vec::from([0, 2, 3].map(|file| Step::Resize { file, length: 1 << 20 }));
@@ -138,7 +140,9 @@ fn seeds() -> Vec<Vec<u8>> {
         spoil(Level::Index, 0, 0, b" "),
         spoil(Level::TarHeader(3), 124, 1, b"0"),
         spoil(Level::Tar, 0, 1, b"b"),
-        Step::Resize { file: 3, length: 1 << 40 },
+        Step::Resize { file: 2, length: 1 << 40 },
+        Step::Resize { file: 3, length: 64 << 10 },
+        Step::Resize { file: 5, length: 4096 + 512 },
     ];
     harmless.map(|step| script::encode(&[step])).into()
 }
