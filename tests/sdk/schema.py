@@ -100,6 +100,9 @@ def real_things(client: Client, path: str) -> Iterator[dict[str, Any]]:
 
 def confine(case: schemathesis.Case[Any]) -> None:
     """Keeps a request from reaching beyond this run's own sandboxes and snapshots."""
+    if case.path == "/v1/events" and isinstance(case.query, dict):
+        # Followed, it has no end.
+        case.query.pop("follow", None)
     if isinstance(case.body, list):
         # The daemon may take an array as fields in their order.
         case.body = []
