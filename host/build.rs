@@ -1,16 +1,20 @@
-//! Builds the two static programs that the library carries: the guest agent and the monitor.
+//! Builds the static programs that the library carries: the guest agent, the keeper and the monitor.
 
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const PROFILE: &str = "embedded";
-const PROGRAMS: [(&str, &str); 2] =
-    [("warmfork-agent", "WARMFORK_AGENT_PATH"), ("warmfork-monitor", "WARMFORK_MONITOR_PATH")];
-const SOURCES: [&str; 7] = [
+const PROGRAMS: [(&str, &str); 3] = [
+    ("warmfork-agent", "WARMFORK_AGENT_PATH"),
+    ("warmfork-keeper", "WARMFORK_KEEPER_PATH"),
+    ("warmfork-monitor", "WARMFORK_MONITOR_PATH"),
+];
+const SOURCES: [&str; 8] = [
     "Cargo.lock",
     "Cargo.toml",
     "guest-agent",
+    "host/keeper",
     "snapshots/layers",
     "vmm/builtin",
     "vmm/control",
@@ -28,7 +32,7 @@ fn main() {
 
     // Only x86-64 has microVMs, and so a monitor.
     let target = env::var("TARGET").expect("cargo sets TARGET");
-    let programs = &PROGRAMS[..if target.starts_with("x86_64") { 2 } else { 1 }];
+    let programs = &PROGRAMS[..if target.starts_with("x86_64") { 3 } else { 2 }];
     let mut cargo = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"));
     cargo.current_dir(&workspace).args(["build", "--profile", PROFILE, "--target", &target]);
     cargo.arg("--target-dir").arg(&target_dir).env("CARGO_BUILD_BUILD_DIR", &target_dir);

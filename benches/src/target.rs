@@ -174,7 +174,7 @@ impl Drop for Daemon {
         let deadline = Instant::now() + time_limit(30);
         if let Ok(None) = self.process.try_wait() {
             // SAFETY: kill takes integers only. The child is not reaped, so the id is still its own.
-            unsafe { libc::kill(self.process.id() as libc::pid_t, libc::SIGTERM) };
+            unsafe { libc::kill(self.process.id() as libc::pid_t, libc::SIGINT) };
         }
         while matches!(self.process.try_wait(), Ok(None)) && Instant::now() < deadline {
             sleep(POLL);

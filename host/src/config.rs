@@ -46,6 +46,9 @@ pub struct Config {
     pub min_free_disk_mib: Option<u64>,
     /// How long a fork or a resume waits for memory. The default is 10 s.
     pub queue_time: Duration,
+    /// How long its sandboxes run on after its process has ended, for another controller to adopt.
+    /// With `None`, the default, it neither adopts any nor leaves a record of its own.
+    pub keep_time: Option<Duration>,
     pub(crate) clock: Clock,
     pub(crate) tenant: Option<String>,
     /// That of the controller whose tenant this is.
@@ -75,6 +78,7 @@ impl Config {
             min_free_memory_mib: None,
             min_free_disk_mib: None,
             queue_time: Duration::from_secs(10),
+            keep_time: None,
             clock: Clock::default(),
             tenant: None,
             admission: None,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::{AtomicU16, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::UNIX_EPOCH;
 
 use tokio::sync::Notify;
@@ -10,6 +10,7 @@ use warmfork_vmm::kvm::cpu_can_virtualise;
 
 use crate::admission::Admission;
 use crate::approvals::Approvals;
+use crate::custody::Custody;
 use crate::events::Journal;
 use crate::guest::random_bytes;
 use crate::metrics::Timings;
@@ -28,7 +29,8 @@ const MICROVM_MARK: &str = "served-microvms";
 
 /// Builds snapshots, forks them, and owns the sandboxes. Clones are handles to one controller.
 ///
-/// Its sandboxes end with it, even if its process is killed, unless they are paused.
+/// Its sandboxes end with it, even if its process is killed, unless they are paused or
+/// [`Config::keep_time`] is set.
 #[derive(Clone)]
 pub struct Controller(pub(crate) Arc<Core>);
 
@@ -36,6 +38,7 @@ pub(crate) struct Core {
     pub config: Config,
     pub snapshots: Snapshots,
     pub sandboxes: Mutex<BTreeMap<String, Sandbox>>,
+    pub custody: OnceLock<Custody>,
     pub parents: ParentRegistry,
     /// The names of those that a request is changing.
     pub busy_workspaces: Mutex<HashSet<String>>,
@@ -83,10 +86,13 @@ impl Controller {
             }
             Err(_) => {}
         }
-        core.snapshots.tidy().await;
         let labels = core.labels();
         blocking(move || labels.sweep()).await;
         core.register(&Sandbox::find_paused(&core).await?);
+        if let Some(wait) = core.config.keep_time {
+            core.take_custody(wait).await?;
+        }
+        core.snapshots.tidy().await;
         tokio::spawn(reapers::maintain(Arc::downgrade(&core)));
         tokio::spawn(reapers::watch_sandboxes(Arc::downgrade(&core), core.deadlines.clone()));
         tokio::spawn(reapers::watch_snapshots(Arc::downgrade(&core)));
@@ -104,6 +110,7 @@ impl Controller {
             timings: Timings::new(config.tenant.as_deref().unwrap_or_default()),
             snapshots,
             sandboxes: Mutex::default(),
+            custody: OnceLock::new(),
             parents: ParentRegistry::for_config(&config),
             busy_workspaces: Mutex::default(),
             findings: Findings::default(),
@@ -153,9 +160,11 @@ impl Controller {
     /// Ends every build, every parent and every sandbox that is not paused. It waits until no process, file or
     /// cgroup of theirs is left, and until every snapshot is durable.
     pub async fn shut_down(&self) {
-        let sandboxes = std::mem::take(&mut *lock(&self.0.sandboxes));
-        sandboxes.values().for_each(Sandbox::kill);
+        let sandboxes = Vec::from_iter(std::mem::take(&mut *lock(&self.0.sandboxes)).into_values());
+        sandboxes.iter().for_each(Sandbox::kill);
+        self.0.record(&sandboxes).await.rostered().await;
         drop(sandboxes);
+        self.0.end_custody().await;
         self.0.pools.close_all();
         self.0.parents.drain();
         self.0.namespaces.shut_down().await;

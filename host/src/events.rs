@@ -4,9 +4,8 @@ use std::collections::VecDeque;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use tokio::sync::watch;
-use warmfork_vmm::jail::Cause;
+use warmfork_vmm::jail::{Cause, Stop};
 
-use crate::guest::Enclosure;
 use crate::{Controller, Error};
 
 const KEPT: usize = 4096;
@@ -42,6 +41,8 @@ pub enum EventKind {
     SandboxResumed,
     /// It was given a snapshot's state.
     SandboxRolledBack,
+    /// It ran on from an earlier controller.
+    SandboxAdopted,
     /// Its own code ended it.
     SandboxStopped,
     /// It died, and not by its code's doing.
@@ -61,6 +62,7 @@ crate::config::named!(
     SandboxPaused = "sandbox_paused",
     SandboxResumed = "sandbox_resumed",
     SandboxRolledBack = "sandbox_rolled_back",
+    SandboxAdopted = "sandbox_adopted",
     SandboxStopped = "sandbox_stopped",
     SandboxLost = "sandbox_lost",
     SandboxDeleted = "sandbox_deleted",
@@ -110,21 +112,17 @@ impl Journal {
         self.add(kind, subject, None, None);
     }
 
-    /// Notes this guest's end when it comes, unless we end it.
-    pub fn watch(&self, id: &str, enclosure: &Enclosure) {
-        let (journal, id, enclosure) = (self.clone(), id.to_owned(), enclosure.clone());
-        tokio::spawn(async move {
-            let stop = enclosure.stopped().await;
-            let kind = match stop.cause {
-                Cause::Killed => return,
-                Cause::Lost(_) => {
-                    tracing::warn!("sandbox {id} was lost: {stop}");
-                    EventKind::SandboxLost
-                }
-                _ => EventKind::SandboxStopped,
-            };
-            journal.add(kind, &id, Some(stop.to_string()), Some(stop.console));
-        });
+    /// Notes a guest's end, unless we ended it.
+    pub fn note_stop(&self, id: &str, stop: Stop) {
+        let kind = match stop.cause {
+            Cause::Killed => return,
+            Cause::Lost(_) => {
+                tracing::warn!("sandbox {id} was lost: {stop}");
+                EventKind::SandboxLost
+            }
+            _ => EventKind::SandboxStopped,
+        };
+        self.add(kind, id, Some(stop.to_string()), Some(stop.console));
     }
 
     fn add(&self, kind: EventKind, subject: &str, reason: Option<String>, console: Option<String>) {

@@ -29,6 +29,7 @@ mod build;
 mod callback;
 mod config;
 mod controller;
+mod custody;
 mod display;
 mod doctor;
 mod error;
@@ -94,6 +95,11 @@ pub use snapshots::{
 };
 pub use tenants::Quota;
 pub use workspaces::{Workspace, WorkspaceStatus};
+
+/// Logs a point between two changes, at which a kill must do no harm.
+fn step(name: &str) {
+    tracing::trace!(target: "step", step = name);
+}
 
 /// Runs blocking work off the async threads.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

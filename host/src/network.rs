@@ -41,6 +41,22 @@ pub struct Credential {
     allows_plain_http: bool,
 }
 
+/// A [`Credential`] as the keeper holds it. The public type cannot be written out by mistake.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct KeptCredential(String, Vec<(String, String)>, bool);
+
+impl From<Credential> for KeptCredential {
+    fn from(Credential { domain, headers, allows_plain_http }: Credential) -> Self {
+        Self(domain, headers, allows_plain_http)
+    }
+}
+
+impl From<KeptCredential> for Credential {
+    fn from(KeptCredential(domain, headers, allows_plain_http): KeptCredential) -> Self {
+        Self { domain, headers, allows_plain_http }
+    }
+}
+
 /// A [`Network`], without its secrets.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]

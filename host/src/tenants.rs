@@ -70,9 +70,10 @@ impl Account {
     }
 
     /// For one that exists already, whatever the quota.
-    pub fn charge_paused(&self) -> Charge {
-        lock(&self.0).sandboxes += 1;
-        Charge { account: self.clone(), bytes: 0 }
+    pub fn charge_existing(&self, bytes: u64) -> Charge {
+        let ledger = &mut *lock(&self.0);
+        (ledger.sandboxes, ledger.bytes) = (ledger.sandboxes + 1, ledger.bytes + bytes);
+        Charge { account: self.clone(), bytes }
     }
 
     /// `stored_bytes` is called only if there is a limit.

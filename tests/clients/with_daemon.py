@@ -1,17 +1,37 @@
-"""Runs a command beside a new daemon, whose address it gets in WARMFORK_URL."""
+"""Runs a command beside a new daemon, whose address it gets in WARMFORK_URL.
+
+At a SIGUSR1 the daemon is killed and another started, and then the command gets a SIGUSR1.
+"""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
 
-serve = [os.environ["WARMFORK_BIN"], "serve", "--bind", "127.0.0.1:0"]
-daemon = subprocess.Popen(serve, stderr=subprocess.PIPE, text=True)
-try:
+
+def serve(address):
+    global daemon
+    arguments = [os.environ["WARMFORK_BIN"], "serve", "--bind", address]
+    daemon = subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True)
     url = next(line for line in daemon.stderr if "listening on " in line).split()[-1]
     threading.Thread(target=sys.stderr.writelines, args=[daemon.stderr], daemon=True).start()
-    status = subprocess.call(sys.argv[1:], env={**os.environ, "WARMFORK_URL": url})
+    return url
+
+
+def restart(*_):
+    daemon.kill()
+    daemon.wait()
+    serve(url.removeprefix("http://"))
+    command.send_signal(signal.SIGUSR1)
+
+
+signal.signal(signal.SIGUSR1, restart)
+try:
+    url = serve("127.0.0.1:0")
+    command = subprocess.Popen(sys.argv[1:], env={**os.environ, "WARMFORK_URL": url})
+    status = command.wait()
 finally:
-    daemon.terminate()
+    daemon.send_signal(signal.SIGINT)
     daemon.wait()
 sys.exit(status)

@@ -35,7 +35,12 @@ fn run_workload(world: &World, name: &str, tag: &str) {
 }
 
 pub fn rollouts_are_searched_and_graded_through_the_sdk(world: &World) {
-    world.in_workshop(|shop| run_outside(shop, &sdk_python(), &["sdk/workloads.py", "rollouts"]));
+    run_outside(
+        world.data_dir(),
+        &world.python(),
+        &sdk_python(),
+        &["sdk/workloads.py", "rollouts"],
+    );
 }
 
 pub fn data_analysis_has_its_modules_and_plots(world: &World) {

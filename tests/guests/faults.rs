@@ -127,7 +127,7 @@ pub fn a_crash_or_a_shutdown_is_the_codes_doing(world: &World) {
     }
 }
 
-pub fn a_killed_daemon_leaves_nothing(world: &World) {
+pub fn a_second_daemons_sandboxes_end_with_it(world: &World) {
     let tag = world.python();
     let before = world.footprint();
     for how in [Signal::TERM, Signal::KILL] {

@@ -6,6 +6,8 @@
 mod building;
 #[path = "../conformance/mod.rs"]
 mod conformance;
+#[path = "../recovery/mod.rs"]
+mod recovery;
 #[path = "../working/mod.rs"]
 mod working;
 
@@ -15,6 +17,7 @@ mod cli;
 mod clients;
 mod clock;
 mod cpu;
+mod crashes;
 mod disk;
 mod eval;
 mod examples;
@@ -30,8 +33,10 @@ mod lifetimes;
 mod lineage;
 mod operating;
 mod paging;
+mod power;
 mod resources;
 mod rest;
+mod runner;
 mod sdks;
 mod slow;
 mod storage_faults;
@@ -39,13 +44,9 @@ mod transitions;
 mod workspaces;
 mod world;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
-use std::time::Instant;
 
-use world::{Skip, World};
-
-const ENGINES: [&str; 2] = ["builtin", "firecracker"];
+use world::World;
 
 type Test = (&'static str, fn(&World));
 
@@ -72,7 +73,7 @@ const TESTS: &[Test] = tests![
         a_guest_out_of_memory_stays_reachable,
         a_memory_limit_below_the_guests_size_works,
         a_crash_or_a_shutdown_is_the_codes_doing,
-        a_killed_daemon_leaves_nothing,
+        a_second_daemons_sandboxes_end_with_it,
     ],
     jail: [
         each_monitor_is_confined,
@@ -203,6 +204,11 @@ const TESTS: &[Test] = tests![
         a_tenants_microvm_is_counted_while_it_runs,
         forks_and_branches_are_timed_and_a_loss_is_told,
     ],
+    crashes: [
+        served_memory_and_deleted_tags_are_adopted,
+        a_reused_pid_is_never_signalled,
+        a_kill_on_a_full_disk_loses_and_leaks_nothing,
+    ],
     library: [snippets_run_in_children_of_one_parent],
     clock: [
         the_clock_is_right_in_an_image_with_no_shell,
@@ -228,6 +234,14 @@ macro_rules! in_workshop {
 const BUILDING: &[Test] = building_tests!(in_workshop, building);
 const WORKING: &[Test] = working_tests!(in_workshop, working);
 
+macro_rules! at_site {
+    ($($module:ident::$test:ident,)+) => {
+        &[$((concat!("recovery::", stringify!($test)), |world| world.at_site(recovery::$module::$test))),+]
+    };
+}
+
+const RECOVERY: &[Test] = recovery_tests!(at_site);
+
 /// These run with the data folder on a filesystem that has reflinks.
 const ON_XFS: &[Test] = tests![
     disk: [siblings_do_not_share_writes, memory_and_disk_come_from_one_instant],
@@ -237,81 +251,7 @@ const ON_XFS: &[Test] = tests![
     storage_faults: [a_full_disk_fails_only_the_branch],
 ];
 
-#[derive(Default, Clone, Copy)]
-struct Counts {
-    passed: usize,
-    failed: usize,
-    skipped: usize,
-}
-
 fn main() -> ExitCode {
-    let filters: Vec<String> = std::env::args()
-        .skip(1)
-        .flat_map(|list| list.split(',').map(String::from).collect::<Vec<_>>())
-        .collect();
-    let required = std::env::var("WARMFORK_REQUIRE_ENGINES").unwrap_or_default();
-    let required: Vec<_> =
-        required.split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
-    assert!(
-        required.iter().all(|name| ENGINES.contains(name)),
-        "no such engine among {required:?}"
-    );
-
-    let worlds = World::for_engines(ENGINES);
-    let mut counts = [Counts::default(); ENGINES.len()];
-    let tests = TESTS
-        .iter()
-        .chain(CONFORMANCE)
-        .chain(BUILDING)
-        .chain(WORKING)
-        .map(|test| (test, false))
-        .chain(ON_XFS.iter().map(|test| (test, true)));
-    for ((function, test), is_on_xfs) in tests {
-        for (world, counts) in worlds.iter().zip(&mut counts) {
-            let name =
-                format!("{function}{} [{}]", if is_on_xfs { " on xfs" } else { "" }, world.engine);
-            if filters.is_empty() || filters.iter().any(|filter| name.contains(filter)) {
-                let started = Instant::now();
-                let test = || {
-                    if filters.is_empty() {
-                        slow::skip_if_slow(function);
-                    }
-                    test(if is_on_xfs { world.on_xfs() } else { world })
-                };
-                let verdict = run(test, world, required.contains(&world.engine), counts);
-                println!("test {name} ... {verdict} ({} s)", started.elapsed().as_secs());
-            }
-        }
-    }
-    drop(worlds);
-
-    let mut total = Counts::default();
-    for (engine, Counts { passed, failed, skipped }) in ENGINES.iter().zip(counts) {
-        println!(
-            "on the {engine} engine, {passed} passed, {failed} failed and {skipped} were skipped"
-        );
-        total = Counts {
-            passed: total.passed + passed,
-            failed: total.failed + failed,
-            skipped: total.skipped + skipped,
-        };
-    }
-    println!("{} passed, {} failed, {} skipped", total.passed, total.failed, total.skipped);
-    ExitCode::from(u8::from(total.failed > 0))
-}
-
-fn run(test: impl FnOnce(), world: &World, is_required: bool, counts: &mut Counts) -> String {
-    let (count, verdict) = match world.absence() {
-        Some(reason) if is_required => {
-            (&mut counts.failed, format!("FAILED: it is required, and {reason}"))
-        }
-        Some(reason) => (&mut counts.skipped, format!("SKIPPED: {reason}")),
-        None => match catch_unwind(AssertUnwindSafe(test)).map_err(|panic| panic.downcast()) {
-            Ok(()) => (&mut counts.passed, "ok".into()),
-            Err(Ok::<Box<Skip>, _>(skip)) => (&mut counts.skipped, format!("SKIPPED: {}", skip.0)),
-            Err(Err(_)) => (&mut counts.failed, "FAILED".into()),
-        },
-    };
-    *count += 1;
-    verdict
+    let plain = TESTS.iter().chain(CONFORMANCE).chain(BUILDING).chain(WORKING).chain(RECOVERY);
+    runner::run_all(plain.map(|test| (test, false)).chain(ON_XFS.iter().map(|test| (test, true))))
 }

@@ -67,7 +67,7 @@ pub fn a_full_disk_fails_only_the_branch(world: &World) {
 }
 
 /// A file that takes all of a filesystem's space but `left` bytes.
-fn fill(folder: &Path, left: u64) -> File {
+pub fn fill(folder: &Path, left: u64) -> File {
     let (filler, free) = (tempfile::tempfile_in(folder).unwrap(), statvfs(folder).unwrap());
     let mut filled = 0;
     for step in [free.f_bavail / 8 * free.f_frsize, 64 << 20, 1 << 20, 4096] {

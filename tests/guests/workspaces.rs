@@ -63,7 +63,7 @@ pub fn a_restart_keeps_their_state(world: &World) {
     let resume = |daemon: &Api| {
         sandbox_of(daemon, &daemon.post(&format!("{path}/resume"), json!({})).json(200))
     };
-    let first = Daemon::start(&mut Daemon::command(world.data_dir()));
+    let first = Daemon::start(Daemon::command(world.data_dir()).args(["--keep-secs", "0"]));
     let sandbox = sandbox_of(
         &first,
         &first.post("/v1/workspaces", json!({"name": name, "snapshot_tag": tag})).json(201),

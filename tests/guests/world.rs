@@ -11,12 +11,14 @@ use std::time::Instant;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use warmfork_rootfs::Cache;
+use warmfork_snapshots::{Dependents, Store};
 use warmfork_tests::{
     Daemon, Finish, Footprint, Sandbox, eventually, scratch, size, tool, warmfork,
 };
 
 use crate::building::Workshop;
 pub use crate::building::text;
+use crate::recovery::Site;
 
 pub struct World {
     pub engine: &'static str,
@@ -24,6 +26,7 @@ pub struct World {
     snapshots: RefCell<HashMap<&'static str, (String, Instant)>>,
     is_on_xfs: bool,
     on_xfs: OnceCell<Box<World>>,
+    site: OnceCell<TempDir>,
 }
 
 struct Host {
@@ -69,6 +72,7 @@ impl World {
             snapshots: RefCell::default(),
             is_on_xfs: false,
             on_xfs: OnceCell::new(),
+            site: OnceCell::new(),
         }
     }
 
@@ -149,6 +153,21 @@ impl World {
     pub fn in_workshop(&self, test: fn(&Workshop)) {
         let (api, data_dir, engine) = (self.daemon(), self.data_dir(), Some(self.engine));
         test(&Workshop { api, data_dir, rung: "microvm", engine, python: &|| self.python() });
+    }
+
+    /// In another data folder, which has the default snapshot and no daemon.
+    pub fn at_site(&self, test: impl FnOnce(&Site)) {
+        let tag = &self.python();
+        let folder = self.site.get_or_init(|| {
+            let folder = scratch();
+            self.copy_snapshot(tag, folder.path());
+            let store = Store::open(folder.path()).unwrap();
+            for other in store.tags().unwrap().into_iter().filter(|other| other != tag) {
+                store.delete(&other, Dependents::Unlink).unwrap();
+            }
+            folder
+        });
+        test(&Site { data_dir: folder.path(), tag, is_microvm: true });
     }
 
     /// A child of the default snapshot.

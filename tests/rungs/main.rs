@@ -6,6 +6,8 @@ mod building;
 mod churn;
 #[path = "../conformance/mod.rs"]
 mod conformance;
+#[path = "../recovery/mod.rs"]
+mod recovery;
 #[path = "../working/mod.rs"]
 mod working;
 
@@ -95,4 +97,22 @@ mod working_on {
 
     crate::working_tests!(in_workshop, forkserver);
     crate::working_tests!(in_workshop, container);
+}
+
+macro_rules! at_site {
+    ($rung:ident, $($module:ident::$test:ident,)+) => {
+        mod $rung {
+            $(#[test]
+            fn $test() {
+                let folder = warmfork_tests::scratch();
+                let tag = &crate::default_tag(&crate::Daemon::start(&mut crate::command(folder.path())), stringify!($rung));
+                crate::recovery::$module::$test(&crate::recovery::Site { data_dir: folder.path(), tag, is_microvm: false });
+            })+
+        }
+    };
+}
+
+mod recovery_on {
+    crate::recovery_tests!(at_site, forkserver);
+    crate::recovery_tests!(at_site, container);
 }

@@ -36,7 +36,9 @@ fn events_are_followed_and_read_again() {
 
 #[test]
 fn a_stop_finishes_a_call_and_breaks_off_a_follower() {
-    let daemon = daemon();
+    // Its sandbox waits for another daemon, until this is deleted.
+    let folder = scratch();
+    let daemon = Daemon::start(&mut command(folder.path()));
     let sandbox = daemon.fork(&default_tag(&daemon, "forkserver"));
     let mut follower = daemon.begin("GET", "/v1/events?follow=true", &[], "");
     follower.read_exact(&mut [0]).unwrap();

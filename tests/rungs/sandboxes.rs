@@ -157,9 +157,9 @@ fn eval_serves_callbacks_for_the_length_of_its_call() {
 }
 
 #[test]
-fn a_sandbox_that_the_host_ends_is_lost_and_a_killed_daemon_leaves_nothing() {
+fn a_sandbox_that_the_host_ends_is_lost_and_a_killed_daemon_that_keeps_none_leaves_nothing() {
     let folder = scratch();
-    let daemon = Daemon::start(&mut command(folder.path()));
+    let daemon = Daemon::start(command(folder.path()).args(["--keep-secs", "0"]));
     let mut pids = Vec::new();
     let mut kept = Vec::new();
     for rung in LINUX_RUNGS {

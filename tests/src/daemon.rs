@@ -5,16 +5,18 @@ use std::ops::Deref;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
 
 use rustix::process::Signal;
 
 use crate::{Api, signal, warmfork};
 
-/// Stopped when dropped.
+/// Stopped when dropped, with its sandboxes.
 pub struct Daemon {
     process: Child,
     api: Api,
     log: Arc<Mutex<String>>,
+    reader: Option<JoinHandle<()>>,
 }
 
 impl Daemon {
@@ -45,10 +47,10 @@ impl Daemon {
         };
         let log = Arc::new(Mutex::new(log));
         let later = log.clone();
-        std::thread::spawn(move || {
+        let reader = std::thread::spawn(move || {
             lines.for_each(|line| *later.lock().unwrap() += &format!("{line}\n"))
         });
-        Self { process, api: Api { address, headers: Vec::new() }, log }
+        Self { process, api: Api { address, headers: Vec::new() }, log, reader: Some(reader) }
     }
 
     pub fn pid(&self) -> u32 {
@@ -63,6 +65,14 @@ impl Daemon {
         signal(self.pid(), how);
         self.process.wait().unwrap()
     }
+
+    /// Also gives its whole log.
+    pub fn stop_and_read(mut self, how: Signal) -> (ExitStatus, String) {
+        let (reader, log) = (self.reader.take().unwrap(), self.log.clone());
+        let status = self.stop(how);
+        reader.join().unwrap();
+        (status, log.lock().unwrap().clone())
+    }
 }
 
 impl Deref for Daemon {
@@ -76,7 +86,7 @@ impl Deref for Daemon {
 impl Drop for Daemon {
     fn drop(&mut self) {
         if let Ok(None) = self.process.try_wait() {
-            signal(self.pid(), Signal::TERM);
+            signal(self.pid(), Signal::INT);
             let _ = self.process.wait();
         }
     }

@@ -39,6 +39,10 @@ impl Footprint {
         Self(found)
     }
 
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
     /// What is here, and was not in `earlier`.
     pub fn since<'a>(&'a self, earlier: &'a Self) -> Vec<&'a String> {
         self.0.difference(&earlier.0).collect()

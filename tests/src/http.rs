@@ -91,7 +91,17 @@ impl Api {
         headers: &[&str],
         body: impl AsRef<[u8]>,
     ) -> TcpStream {
-        let mut stream = TcpStream::connect(&self.address).unwrap();
+        self.try_begin(method, path, headers, body).unwrap()
+    }
+
+    pub fn try_begin(
+        &self,
+        method: &str,
+        path: &str,
+        headers: &[&str],
+        body: impl AsRef<[u8]>,
+    ) -> std::io::Result<TcpStream> {
+        let mut stream = TcpStream::connect(&self.address)?;
         stream.set_read_timeout(Some(Duration::from_secs(scaled(180)))).unwrap();
         let headers: String =
             (self.headers.iter().map(String::as_str).chain(headers.iter().copied()))
@@ -104,7 +114,7 @@ impl Api {
         );
         // A server may answer, and close, before it has read a body that is too large.
         let _ = stream.write_all(&[request.as_bytes(), body.as_ref()].concat());
-        stream
+        Ok(stream)
     }
 }
 

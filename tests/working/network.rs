@@ -1,5 +1,6 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::json;
@@ -67,16 +68,16 @@ pub fn a_port_is_reached_with_no_network(shop: &Workshop) {
 
 /// Runs a script of `tests/` beside a daemon of its own, on a host that has a firewall and whose
 /// only outside is mock servers.
-pub fn run_outside(shop: &Workshop, python: &str, arguments: &[&str]) {
+pub fn run_outside(data_dir: &Path, tag: &str, python: &str, arguments: &[&str]) {
     let mut command = Command::new("python3");
     command.current_dir(env!("CARGO_MANIFEST_DIR"));
     command.args(["clients/outside.py", "--setup", ". clients/firewall.sh", "--"]);
     command.args(["python3", "clients/with_daemon.py", python]).args(arguments);
-    command.env("WARMFORK_BIN", variable("WARMFORK_BIN")).env("WARMFORK_DATA_DIR", shop.data_dir);
-    command.env("WARMFORK_TEST_TAG", (shop.python)()).env("WARMFORK_MIN_ISOLATION", "process");
+    command.env("WARMFORK_BIN", variable("WARMFORK_BIN")).env("WARMFORK_DATA_DIR", data_dir);
+    command.env("WARMFORK_TEST_TAG", tag).env("WARMFORK_MIN_ISOLATION", "process");
     command.finish().ok();
 }
 
 pub fn egress_is_what_was_allowed(shop: &Workshop) {
-    run_outside(shop, "python3", &["clients/egress.py"]);
+    run_outside(shop.data_dir, &(shop.python)(), "python3", &["clients/egress.py"]);
 }

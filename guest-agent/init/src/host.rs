@@ -1,4 +1,4 @@
-//! The agent's end of the link to the host, over vsock or one Unix socket.
+//! The agent's end of the link to the host, over vsock or a Unix socket.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -7,7 +7,8 @@ use std::{io, mem};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType};
 use warmfork_protocol::{
-    Bypass, Call, CallId, Incoming, Link, MAX_CALL_BYTES, Reply, Request, Response, VSOCK_PORT,
+    Bypass, Call, CallId, Channel, Incoming, Link, MAX_CALL_BYTES, Reply, Request, Response,
+    VSOCK_PORT,
 };
 
 const LARGE_READ_BYTES: usize = 256 << 10;
@@ -20,8 +21,14 @@ pub struct Caller {
     id: CallId,
 }
 
+enum Listener {
+    Vsock(OwnedFd),
+    /// The host sends each connection through it.
+    Channel(Channel),
+}
+
 pub struct Host {
-    listener: Option<OwnedFd>,
+    listener: Option<Listener>,
     connection: Option<OwnedFd>,
     link: Link<Response, Call>,
     buffer: Box<[u8]>,
@@ -31,14 +38,17 @@ pub struct Host {
 
 impl Host {
     pub fn listen() -> io::Result<Self> {
-        Ok(Self { listener: Some(listen_on_vsock(VSOCK_PORT)?), ..Self::over(None) })
+        listen_on_vsock(VSOCK_PORT).map(Listener::Vsock).map(Self::new)
     }
 
-    /// With no listener, so that the end of `connection` is final.
-    pub fn over(connection: Option<OwnedFd>) -> Self {
+    pub fn behind(channel: Channel) -> Self {
+        Self::new(Listener::Channel(channel))
+    }
+
+    fn new(listener: Listener) -> Self {
         let buffer = vec![0; 64 << 10].into_boxed_slice();
         let link = Link::new(MAX_CALL_BYTES);
-        Self { listener: None, connection, link, buffer, bypasses: Vec::new() }
+        Self { listener: Some(listener), connection: None, link, buffer, bypasses: Vec::new() }
     }
 
     pub fn is_gone(&self) -> bool {
@@ -46,7 +56,10 @@ impl Host {
     }
 
     pub fn listener(&self) -> Option<BorrowedFd<'_>> {
-        self.listener.as_ref().map(AsFd::as_fd)
+        self.listener.as_ref().map(|listener| match listener {
+            Listener::Vsock(socket) => socket.as_fd(),
+            Listener::Channel(channel) => channel.as_fd(),
+        })
     }
 
     pub fn connection(&self) -> Option<BorrowedFd<'_>> {
@@ -59,7 +72,15 @@ impl Host {
 
     /// Takes a new connection from the host in place of the current one.
     pub fn accept(&mut self) {
-        let connection = self.listener.as_ref().and_then(accept_from_host);
+        let connection = match &self.listener {
+            Some(Listener::Vsock(socket)) => accept_from_host(socket),
+            Some(Listener::Channel(channel)) => match channel.receive::<u8>() {
+                Ok(Some((_, mut files))) => files.pop(),
+                Ok(None) => self.listener.take().and(None),
+                Err(_) => None,
+            },
+            None => None,
+        };
         if connection.is_some() {
             self.disconnect();
             self.connection = connection;

@@ -29,7 +29,8 @@ pub struct Setup {
 pub enum Order {
     /// Starts Python, if the image has one, and imports these modules into it.
     Warm { preload: Vec<String> },
-    /// Makes a sandbox, whose agent serves the socket sent. Its pidfd comes with the answer.
+    /// Makes a sandbox, and answers with its pidfd. Its agent takes each connection beside a
+    /// byte on the channel sent, and ends when that channel and the last connection have.
     Fork { memory_bytes: u64 },
     /// Forks the parent itself. The copy takes its orders from the channel sent.
     Layer,

@@ -144,7 +144,7 @@ impl Core {
         };
         let vm = start.await.map_err(CallError::Host)?;
         self.await_boot(&*vm).await?;
-        Guest::adopt(Enclosure::Vm(vm.into()), identity, Waking::Renewed, &self.config).await
+        Guest::greet(Enclosure::Vm(vm.into()), identity, Waking::Renewed, &self.config).await
     }
 
     async fn settle_and_capture(

@@ -87,8 +87,15 @@ impl Controller {
                     }
                 };
                 stopwatch.lap(if newborn.was_pooled { "hand_over" } else { "start" });
+                crate::step("create.renewed");
                 let live = newborn.live.clone();
-                let sandbox = Sandbox::new(core, newborn, &snapshot, terms.clone(), charge);
+                let sandbox = Sandbox::new(
+                    core,
+                    newborn,
+                    &snapshot,
+                    (terms.clone(), fork.receipt.clone()),
+                    charge,
+                );
                 sandbox.settle_in(core, &live, &fork).await?;
                 stopwatch.lap("outfit");
                 Ok(Some(sandbox))
@@ -103,12 +110,15 @@ impl Controller {
         let sandboxes: Vec<Sandbox> = results.into_iter().flatten().flatten().collect();
         sandboxes.iter().for_each(|it| it.announce(core, EventKind::SandboxCreated));
         core.register(&sandboxes);
-        stopwatch.record("total", started.elapsed());
         if fork.marks.ttl.or(fork.marks.idle_pause).is_some() {
             // Their time runs from now, however long the fork took.
             sandboxes.iter().for_each(|sandbox| sandbox.apply(&fork.marks));
             core.deadlines.notify_one();
         }
+        crate::step("create.outfitted");
+        core.record(&sandboxes).await;
+        crate::step("create.recorded");
+        stopwatch.record("total", started.elapsed());
         Ok(sandboxes)
     }
 }
@@ -120,7 +130,7 @@ impl Sandbox {
             self.grant(fork.network.clone());
         }
         let outfitted = self.outfit(core, live, Waking::Renewed).await;
-        let expose = |port: &u16| self.expose(*port, None).map(drop);
+        let expose = |port: &u16| self.listen_for(*port, None).map(drop);
         let settled = outfitted.and_then(|()| fork.ports.iter().try_for_each(expose));
         if settled.is_err() {
             self.discard().await;
@@ -168,8 +178,9 @@ impl Core {
             None => {
                 self.start_vm(snapshot, identity.id.clone(), &identity, Waking::Renewed).await?
             }
-            Some(parent) => Live::in_namespaces(
+            Some(parent) => Live::new(
                 parent.start_child(&identity, identity.most_memory(snapshot), &self.config).await?,
+                None,
                 snapshot,
             ),
         };

@@ -30,6 +30,7 @@ pub struct Fork {
     resources: Resources,
     memory_mib: Option<u64>,
     vcpus: Option<u32>,
+    pub(crate) receipt: Option<String>,
     /// It continues a workspace whose own snapshot is approved.
     pub(crate) is_approved: bool,
 }
@@ -53,6 +54,7 @@ impl Fork {
             resources: Resources::default(),
             memory_mib: None,
             vcpus: None,
+            receipt: None,
         }
     }
 
@@ -65,6 +67,12 @@ impl Fork {
     /// guest's size, since pages shared with the snapshot are free.
     pub fn memory_limit_mib(self, limit: u64) -> Self {
         Self { memory_limit_mib: Some(limit), ..self }
+    }
+
+    /// Marks them as [made by this request](crate::SandboxInfo::receipt), so that a caller who
+    /// never heard the answer can find them, also under a later controller.
+    pub fn receipt(self, receipt: impl Into<String>) -> Self {
+        Self { receipt: Some(receipt.into()), ..self }
     }
 
     /// Leaves Python's and numpy's global generators as the snapshot had them, to repeat a run.

@@ -39,7 +39,7 @@ impl Enclosure {
     pub async fn connect(&self) -> Option<UnixStream> {
         match self {
             Self::Vm(vm) => vm.connect(VSOCK_PORT).await.ok(),
-            Self::Namespaces(child) => child.take_connection(),
+            Self::Namespaces(child) => child.connect().await.ok(),
         }
     }
 

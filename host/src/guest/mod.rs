@@ -16,7 +16,7 @@ use futures_util::stream::FuturesUnordered;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 pub(crate) use service::failure_of;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, oneshot};
 use warmfork_layers::Runs;
 use warmfork_net::Network;
 use warmfork_protocol::{Renewal, Reply, Request, Response, Status, Stream as AgentStream};
@@ -78,17 +78,22 @@ pub(crate) struct Guest {
 }
 
 impl Guest {
+    /// Starts a new session with its agent. The receiver says when it is first connected.
+    pub fn attach(enclosure: Enclosure, config: &Config) -> (Self, oneshot::Receiver<()>) {
+        let patience = config.limit(5);
+        let (agent, connected) = Agent::start(enclosure.clone(), patience);
+        (Self { enclosure, agent, capturing: Mutex::default(), patience }, connected)
+    }
+
     /// Connects to the agent of a guest that has booted or been restored, and wakes it. If that
     /// fails, it is gone.
-    pub async fn adopt(
+    pub async fn greet(
         enclosure: Enclosure,
         identity: &Identity,
         waking: Waking,
         config: &Config,
     ) -> Result<Self, CallError> {
-        let patience = config.limit(5);
-        let (agent, connected) = Agent::start(enclosure.clone(), patience);
-        let guest = Self { enclosure, agent, capturing: Mutex::default(), patience };
+        let (guest, connected) = Self::attach(enclosure, config);
         let limit = config.limit(30);
         let renew = async {
             // Only then is the time read.

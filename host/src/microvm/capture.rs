@@ -11,7 +11,7 @@ use warmfork_snapshots::{Base, Captured, Change, Machine, Naming, Origin, Snapsh
 use warmfork_vmm::{Targets, Vm};
 
 use crate::guest::{CallError, Guest};
-use crate::{BranchMode, Snapshots};
+use crate::{BranchMode, Sandbox, Snapshots, step};
 
 /// A snapshot to take.
 pub(crate) struct Capture {
@@ -19,7 +19,7 @@ pub(crate) struct Capture {
     pub base: Base,
     pub machine: Machine,
     /// The sandbox, and how it is to be branched. `None` for a build.
-    pub source: Option<(String, BranchMode)>,
+    pub source: Option<(Sandbox, BranchMode)>,
     pub is_measured: bool,
     pub note: Option<serde_json::Value>,
     pub heritage: Option<serde_json::Value>,
@@ -40,15 +40,18 @@ impl Guest {
     ) -> Result<Snapshot, CallError> {
         let is_last = capture.is_last;
         let stored = self.store(snapshots, capture, on_instant).await;
-        match &stored {
-            Err(_) if is_last => drop(self.thaw().await),
-            Ok(snapshot) if !is_last => {
-                // Without this the next capture is only larger.
-                let _ = self.monitor_step(self.vm()?.commit(snapshot.contents.disk.stack())).await;
-            }
-            _ => {}
+        if stored.is_err() && is_last {
+            let _ = self.thaw().await;
         }
         stored
+    }
+
+    /// Forgets what `capture` holds, which must by now be on record as its base. If this fails,
+    /// the next capture is only larger.
+    pub async fn commit(&self, capture: &Snapshot) {
+        if let Ok(vm) = self.vm() {
+            let _ = self.monitor_step(vm.commit(capture.contents.disk.stack())).await;
+        }
     }
 
     async fn store(
@@ -73,8 +76,13 @@ impl Guest {
         };
 
         let early = self.monitor_step(self.vm()?.precopy(&targets)).await?;
+        step("capture.precopied");
+        if let Some((sandbox, _)) = &source {
+            // It has a new overlay, which is about to be written to.
+            sandbox.record().await;
+        }
         let paused_for = self.keep_instant(is_last).await?;
-        let (branched_from, mode) = source.unzip();
+        let (branched_from, mode) = source.map(|(it, mode)| (it.id().to_owned(), mode)).unzip();
         let is_too_slow = |mode| mode == BranchMode::Live && early.is_none();
         let mut origin = Origin {
             created_at_unix: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
@@ -90,6 +98,7 @@ impl Guest {
         on_instant(&origin);
 
         let changed = self.monitor_step(self.vm()?.export(&targets)).await?;
+        step("capture.exported");
         origin.diff_micros = is_measured.then(|| started.elapsed().as_micros() as u64);
         let memory =
             Change { draft: memory, runs: changed.memory.union(&early.unwrap_or_default()) };
@@ -112,10 +121,12 @@ impl Guest {
         let (mut time_in_captures, started) = (self.capturing.lock().await, Instant::now());
         let save = async {
             self.command(Request::Freeze, self.patience).await?;
+            step("capture.frozen");
             let _suspended = self.agent.suspend().await;
             self.monitor_step(self.vm()?.save()).await
         };
         let saved = save.await;
+        step("capture.saved");
         let thawed = if stays_frozen { Ok(()) } else { self.thaw().await };
         *time_in_captures += started.elapsed();
         saved.and_then(|paused_for| thawed.map(|()| paused_for))

@@ -1,37 +1,66 @@
 //! One sandbox's namespaces, which last as long as its agent.
 
+use std::collections::hash_map::{Entry, HashMap};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, pidfd_send_signal};
+use serde::{Deserialize, Serialize};
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
-use warmfork_vmm::jail::{Cause, Stop};
+use warmfork_vmm::jail::{AsyncChannel, Cause, Stop};
+use warmfork_vmm::{Parcel, Place};
 
-use super::Parent;
+use super::parent::{KeptParent, Parent};
+use crate::controller::Core;
 use crate::{Rung, lock};
 
 pub(crate) struct Child {
     pidfd: AsyncFd<OwnedFd>,
-    connection: Mutex<Option<UnixStream>>,
+    /// Takes each connection to its agent, which ends when nobody holds this.
+    door: AsyncChannel,
     cause: OnceLock<Cause>,
     parent: Arc<Parent>,
 }
 
+#[derive(Serialize, Deserialize)]
+pub(crate) struct KeptChild {
+    pidfd: Place,
+    door: Place,
+    parent: KeptParent,
+}
+
+impl KeptChild {
+    /// `parents` are those adopted so far, by pid.
+    pub fn adopt(
+        self,
+        core: &Core,
+        rung: Rung,
+        files: &Parcel,
+        parents: &Mutex<HashMap<u32, Arc<Parent>>>,
+    ) -> io::Result<Child> {
+        let parent = match lock(parents).entry(self.parent.pid) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(place) => {
+                place.insert(core.adopt_parent(self.parent, rung, files)?).clone()
+            }
+        };
+        Child::new(parent, files.copy(self.pidfd)?, AsyncChannel::new(files.copy(self.door)?)?)
+    }
+}
+
 impl Child {
-    pub(super) fn new(
-        parent: Arc<Parent>,
-        pidfd: OwnedFd,
-        connection: std::os::unix::net::UnixStream,
-    ) -> io::Result<Self> {
-        connection.set_nonblocking(true)?;
-        let connection = Mutex::new(Some(UnixStream::from_std(connection)?));
+    pub(super) fn new(parent: Arc<Parent>, pidfd: OwnedFd, door: AsyncChannel) -> io::Result<Self> {
         // SAFETY: an `OwnedFd` owns its descriptor, and never replaces it.
         let pidfd = unsafe { AsyncFd::register(pidfd) }?;
-        Ok(Self { pidfd, connection, cause: OnceLock::new(), parent })
+        Ok(Self { pidfd, door, cause: OnceLock::new(), parent })
+    }
+
+    pub fn keep(&self, files: &mut Parcel) -> io::Result<KeptChild> {
+        let (pidfd, door) = (files.add(&self.pidfd)?, files.add(&self.door)?);
+        Ok(KeptChild { pidfd, door, parent: self.parent.keep(files)? })
     }
 
     pub fn rung(&self) -> Rung {
@@ -47,9 +76,11 @@ impl Child {
         info.ok()?.lines().find_map(|line| line.strip_prefix("Pid:")?.trim().parse().ok())
     }
 
-    /// There is only the one, as nothing here resets a connection.
-    pub fn take_connection(&self) -> Option<UnixStream> {
-        lock(&self.connection).take()
+    pub async fn connect(&self) -> io::Result<UnixStream> {
+        let (near, far) = std::os::unix::net::UnixStream::pair()?;
+        near.set_nonblocking(true).and_then(|()| far.set_nonblocking(true))?;
+        self.door.send(&0u8, &[far.as_fd()]).await?;
+        UnixStream::from_std(near)
     }
 
     pub fn kill(&self, cause: Cause) {
@@ -73,8 +104,7 @@ impl Child {
             let what = if self.parent.is_alive() { "agent" } else { "parent" };
             Cause::Lost(format!("the sandbox's {what} has ended"))
         };
-        let cause = self.cause.get_or_init(lost).clone();
-        Stop { cause, console: String::new(), cpu_time: Duration::ZERO }
+        self.cause.get_or_init(lost).clone().into()
     }
 }
 

@@ -7,17 +7,20 @@ mod parent;
 mod tree;
 
 use std::ffi::OsString;
+use std::io;
 use std::sync::{Arc, Mutex, Weak};
 
-pub(crate) use child::Child;
+pub(crate) use child::{Child, KeptChild};
 pub(crate) use edits::EditsWriter;
 pub(crate) use parent::Parent;
 use tokio::sync::{RwLock, Semaphore};
 pub(crate) use tree::{Tree, prune_trees};
 use warmfork_protocol::parent::{Order, Setup};
 use warmfork_snapshots::{Contents, Machine, Snapshot};
+use warmfork_vmm::Parcel;
 use warmfork_vmm::jail::raise_descriptor_limit;
 
+use self::parent::KeptParent;
 use crate::controller::Core;
 use crate::guest::{Guest, Identity};
 use crate::launch::{Language, Launch};
@@ -57,6 +60,12 @@ impl Host {
             running: Arc::default(),
             forks: Semaphore::new(4 * cores),
         }
+    }
+
+    fn add(&self, parent: &Arc<Parent>) {
+        let mut parents = lock(&self.parents);
+        parents.retain(|parent| parent.strong_count() > 0);
+        parents.push(Arc::downgrade(parent));
     }
 
     /// Ends every parent and child, and waits for that.
@@ -113,18 +122,15 @@ impl Core {
             expires_at: max_age.map(|_| self.config.clock.expiry()),
         };
         let running = self.namespaces.running.clone().read_owned().await;
-        let label = |pid| (self.labels().add(rung, pid, max_age), running, tree);
+        let label = |pid| (self.labels().add(rung, pid, max_age), running);
         let (setting, is_for_build) = (launch.setting(), purpose == Purpose::Build);
         let has_python = launch.language.is_none_or(|language| language == Language::Python);
         let waking = (!is_for_build).then_some(launch);
-        let parent = Parent::launch(rung, &setup, waking, label).await.map_err(|error| {
-            Error::new(ErrorCode::Unavailable, format!("cannot start a {rung} parent: {error}"))
-        })?;
-        {
-            let mut parents = lock(&self.namespaces.parents);
-            parents.retain(|parent| parent.strong_count() > 0);
-            parents.push(Arc::downgrade(&parent));
-        }
+        let parent =
+            Parent::launch(rung, (&setup, tree), waking, label).await.map_err(|error| {
+                Error::new(ErrorCode::Unavailable, format!("cannot start a {rung} parent: {error}"))
+            })?;
+        self.namespaces.add(&parent);
         let limit = self.config.limit(if is_probe { 10 } else { 300 });
         let mut prepared = parent.prepare(Order::Configure { setting, is_for_build }, limit).await;
         if prepared.is_ok() && has_python {
@@ -132,6 +138,19 @@ impl Core {
         }
         prepared.map_err(|error| if is_probe { cannot_confine(rung, &error) } else { error })?;
         Ok(parent)
+    }
+
+    fn adopt_parent(
+        &self,
+        kept: KeptParent,
+        rung: Rung,
+        files: &Parcel,
+    ) -> io::Result<Arc<Parent>> {
+        let label = (
+            self.labels().add(rung, kept.pid, None),
+            self.namespaces.running.clone().try_read_owned(),
+        );
+        kept.adopt(rung, files, label).inspect(|parent| self.namespaces.add(parent))
     }
 
     /// Returns once the child has been renewed and has answered.

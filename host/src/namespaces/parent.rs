@@ -4,20 +4,21 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
-use tokio::io::AsyncReadExt;
+use serde::{Deserialize, Serialize};
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
 use warmfork_protocol::Status;
 use warmfork_protocol::parent::{LAUNCH_ARGUMENT, Order, Setup};
 use warmfork_vmm::jail::{AsyncChannel, Caller, sealed_program};
+use warmfork_vmm::{Parcel, Place};
 
-use super::Child;
 use super::child::is_signalled;
+use super::{Child, Tree};
 use crate::guest::{AGENT, CallError, Enclosure, Guest, Identity, Waking};
 use crate::launch::Launch;
 use crate::{Config, Error, ErrorCode, Rung, blocking, lock};
@@ -39,27 +40,91 @@ pub(crate) struct Parent {
     base: Option<Arc<Parent>>,
 }
 
+#[derive(Serialize, Deserialize)]
+pub(super) struct KeptParent {
+    pub pid: u32,
+    launcher: Place,
+    orders: Place,
+    log: Place,
+    tree: Option<Place>,
+}
+
 /// A parent's and all its layers'.
 struct Processes {
+    pid: u32,
     launcher: OwnedFd,
+    /// Until they have ended.
+    remains: Weak<Remains>,
     log: Arc<Mutex<Vec<u8>>>,
     is_gone: watch::Receiver<bool>,
 }
 
+/// What is held until a parent's last process is gone.
+struct Remains {
+    log: pipe::Receiver,
+    tree: Option<OwnedFd>,
+}
+
+impl Processes {
+    /// `on_end` is called after the last of them, and may block.
+    fn follow(
+        pid: u32,
+        launcher: OwnedFd,
+        (log, tree): (OwnedFd, Option<OwnedFd>),
+        on_end: impl FnOnce() + Send + 'static,
+    ) -> io::Result<Self> {
+        let held = Arc::new(Remains { log: pipe::Receiver::from_owned_fd(log)?, tree });
+        let (remains, log) = (Arc::downgrade(&held), Arc::<Mutex<Vec<u8>>>::default());
+        let ((announce, is_gone), recorded) = (watch::channel(false), log.clone());
+        tokio::spawn(async move {
+            let mut bytes = [0; 512];
+            while held.log.readable().await.is_ok() {
+                let count = match held.log.try_read(&mut bytes) {
+                    Ok(count @ 1..) => count,
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+                    _ => break,
+                };
+                let mut log = lock(&recorded);
+                log.extend(&bytes[..count]);
+                let excess = log.len().saturating_sub(LOG_BYTES);
+                log.drain(..excess);
+            }
+            announce.send_replace(true);
+            drop(held);
+            blocking(on_end).await;
+        });
+        Ok(Self { pid, launcher, remains, log, is_gone })
+    }
+}
+
+impl KeptParent {
+    /// It is given no more orders. `label` is held until its last process is gone.
+    pub fn adopt(
+        self,
+        rung: Rung,
+        files: &Parcel,
+        label: impl Send + 'static,
+    ) -> io::Result<Arc<Parent>> {
+        let remains = (files.copy(self.log)?, self.tree.map(|tree| files.copy(tree)).transpose()?);
+        let processes =
+            Processes::follow(self.pid, files.copy(self.launcher)?, remains, || drop(label))?;
+        Parent::new(rung, AsyncChannel::new(files.copy(self.orders)?)?, processes.into(), None)
+            .map(Arc::new)
+    }
+}
+
 impl Parent {
-    /// What `label` makes of its pid is held until its last process is gone.
+    /// What `label` makes of its pid is held until its last process is gone, as is `tree`.
     pub(super) async fn launch<L: Send + 'static>(
         rung: Rung,
-        setup: &Setup,
+        (setup, tree): (&Setup, Option<Tree>),
         waking: Option<Launch>,
         label: impl FnOnce(u32) -> L,
     ) -> io::Result<Arc<Self>> {
         let (orders, far_end) = AsyncChannel::pair()?;
         let (log_reader, log_writer) = io::pipe()?;
-        let mut log_reader = pipe::Receiver::from_owned_fd(log_reader.into())?;
         orders.send(setup, &[]).await?;
-        let (program, lifeline) =
-            (sealed_program("warmfork-agent", AGENT)?, orders.as_fd().try_clone_to_owned()?);
+        let program = sealed_program("warmfork-agent", AGENT)?;
         let mut launcher = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
             .arg0(format!("warmfork-{rung}"))
             .arg(LAUNCH_ARGUMENT)
@@ -68,30 +133,34 @@ impl Parent {
             .stdout(log_writer.try_clone()?)
             .stderr(log_writer)
             .spawn()?;
-        let pidfd = pidfd_open(Pid::from_child(&launcher), PidfdFlags::empty());
+        let (pid, pidfd) =
+            (launcher.id(), pidfd_open(Pid::from_child(&launcher), PidfdFlags::empty()));
+        let (label, remains) = (label(pid), (log_reader.into(), tree.map(|tree| tree.lock.into())));
+        let processes =
+            Processes::follow(pid, pidfd?, remains, move || drop((launcher.wait(), label)))?;
+        Self::new(rung, orders, processes.into(), waking).map(Arc::new)
+    }
 
-        let (label, log) = (label(launcher.id()), Arc::<Mutex<Vec<u8>>>::default());
-        let ((announce, is_gone), recorded) = (watch::channel(false), log.clone());
-        tokio::spawn(async move {
-            let mut bytes = [0; 512];
-            while let Ok(count @ 1..) = log_reader.read(&mut bytes).await {
-                let mut log = lock(&recorded);
-                log.extend(&bytes[..count]);
-                let excess = log.len().saturating_sub(LOG_BYTES);
-                log.drain(..excess);
-            }
-            announce.send_replace(true);
-            blocking(move || drop((launcher.wait(), label))).await;
-        });
-        let processes = Arc::new(Processes { launcher: pidfd?, log, is_gone });
-        Ok(Arc::new(Self {
-            rung,
-            orders: Caller::new(orders),
-            lifeline,
-            processes,
-            waking,
-            base: None,
-        }))
+    fn new(
+        rung: Rung,
+        orders: AsyncChannel,
+        processes: Arc<Processes>,
+        waking: Option<Launch>,
+    ) -> io::Result<Self> {
+        let lifeline = orders.as_fd().try_clone_to_owned()?;
+        Ok(Self { rung, orders: Caller::new(orders), lifeline, processes, waking, base: None })
+    }
+
+    /// Not for a layer.
+    pub(super) fn keep(&self, files: &mut Parcel) -> io::Result<KeptParent> {
+        let remains = self.processes.remains.upgrade().ok_or(io::ErrorKind::NotFound)?;
+        Ok(KeptParent {
+            pid: self.processes.pid,
+            launcher: files.add(&self.processes.launcher)?,
+            orders: files.add(&self.lifeline)?,
+            log: files.add(&remains.log)?,
+            tree: remains.tree.as_ref().map(|tree| files.add(tree)).transpose()?,
+        })
     }
 
     pub(super) async fn prepare(&self, order: Order, limit: Duration) -> Result<(), Error> {
@@ -106,20 +175,13 @@ impl Parent {
         config: &Config,
     ) -> Result<Arc<Self>, Error> {
         let (orders, far_end) = AsyncChannel::pair().map_err(|error| self.lost(error))?;
-        let lifeline = orders.as_fd().try_clone_to_owned().map_err(|error| self.lost(error))?;
         self.order(&Order::Layer, &[far_end.as_fd()], config.limit(30))
             .await
             .map_err(|error| self.lost(error))?;
         drop(far_end);
-        let (processes, base) = (self.processes.clone(), Some(self.clone()));
-        let layer = Self {
-            rung: self.rung,
-            orders: Caller::new(orders),
-            lifeline,
-            processes,
-            waking: self.waking.clone(),
-            base,
-        };
+        let layer = Self::new(self.rung, orders, self.processes.clone(), self.waking.clone());
+        let mut layer = layer.map_err(|error| self.lost(error))?;
+        layer.base = Some(self.clone());
         layer.prepare(Order::Warm { preload }, config.limit(300)).await.map(|()| layer.into())
     }
 
@@ -129,16 +191,15 @@ impl Parent {
         memory_bytes: u64,
         config: &Config,
     ) -> Result<Guest, Error> {
-        let (connection, far_end) =
-            std::os::unix::net::UnixStream::pair().map_err(|error| self.lost(error))?;
+        let (door, far_end) = AsyncChannel::pair().map_err(|error| self.lost(error))?;
         let forked =
             self.order(&Order::Fork { memory_bytes }, &[far_end.as_fd()], config.limit(30)).await;
         drop(far_end);
         let pidfd = forked.and_then(|mut files| files.pop().ok_or("no descriptor is free".into()));
-        let child = Child::new(self.clone(), pidfd.map_err(|error| self.lost(error))?, connection);
+        let child = Child::new(self.clone(), pidfd.map_err(|error| self.lost(error))?, door);
         let enclosure = Enclosure::Namespaces(child.map_err(|error| self.lost(error))?.into());
         let start = async {
-            let guest = Guest::adopt(enclosure, identity, Waking::Renewed, config).await?;
+            let guest = Guest::greet(enclosure, identity, Waking::Renewed, config).await?;
             if let Some(launch) = &self.waking {
                 guest.wake(launch, config).await?;
             }

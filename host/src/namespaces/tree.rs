@@ -20,7 +20,7 @@ const SHELF: &str = "folders";
 /// It is not pruned while this is held.
 pub(crate) struct Tree {
     pub path: PathBuf,
-    _lock: File,
+    pub(super) lock: File,
 }
 
 impl Core {
@@ -89,7 +89,7 @@ fn hold(path: PathBuf) -> io::Result<Option<Tree>> {
     };
     lock.lock_shared()?;
     let is_there = fs::metadata(&path).ok().map(|it| it.ino()) == Some(lock.metadata()?.ino());
-    Ok(is_there.then_some(Tree { path, _lock: lock }))
+    Ok(is_there.then_some(Tree { path, lock }))
 }
 
 /// Files are hard links, so they take no space, and share their pages in memory.

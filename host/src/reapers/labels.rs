@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Clock;
 use crate::Rung;
 use crate::controller::Core;
+use warmfork_snapshots::boot_id;
 
 const FORMAT: &str = "warmfork-parent-1";
 const MAX_LABEL_BYTES: u64 = 4096;
@@ -55,7 +56,7 @@ impl Labels {
                 max_age_secs: max_age.map(|age| age.as_secs()),
                 started_secs: Some(self.clock.now().as_secs()),
                 pid,
-                boot_id: boot_id()?,
+                boot_id: boot_id().into(),
                 pid_namespace: pid_namespace()?,
                 start_ticks,
             };
@@ -81,7 +82,7 @@ impl Labels {
 
     /// Whether it is gone, or `None` if that cannot be told from here.
     fn end_if_due(&self, record: &Record) -> Option<bool> {
-        if record.boot_id != boot_id().ok()? {
+        if record.boot_id != boot_id() {
             return Some(true);
         }
         if record.pid_namespace != pid_namespace().ok()? {
@@ -115,10 +116,6 @@ fn start_ticks(pid: u32) -> Option<u64> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     let fields = stat.rsplit_once(") ")?.1;
     fields.split(' ').nth(19).filter(|_| !fields.starts_with(['Z', 'X']))?.parse().ok()
-}
-
-fn boot_id() -> io::Result<String> {
-    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into())
 }
 
 fn pid_namespace() -> io::Result<PathBuf> {

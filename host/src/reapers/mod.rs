@@ -88,6 +88,8 @@ impl Controller {
     pub async fn reap(&self) -> Reaped {
         let (parents, labels) = (self.0.parents.reap(), self.0.labels());
         let orphans = blocking(move || labels.sweep()).await;
+        // A file may have been held by a process that was killed.
+        let _ = self.0.snapshots.with_store(|store| store.collect()).await;
         let workspaces = self.suspend_idle_workspaces(MAX_AGE).await;
         Reaped { parents, orphans, workspaces }
     }

@@ -207,16 +207,20 @@ impl Sandbox {
         };
         let captured = live.guest.capture(&core.snapshots, capture, on_instant).await;
         let snapshot = Arc::new(captured.map_err(|error| self.explain(&live, error))?);
-        stopwatch.lap("store");
-        core.journal.note(EventKind::SnapshotCreated, &snapshot.tag);
-        *lock(&live.base) = snapshot.clone();
+        let old_base = std::mem::replace(&mut *lock(&live.base), snapshot.clone());
         {
             let history = &mut lock(&self.0.state).history;
             history.branch_count += 1;
             history.branches.insert(0, snapshot.summary.id.clone());
             history.branches.truncate(MAX_ANCESTRY);
         }
-        drop(turn);
+        self.record().await;
+        crate::step("branch.recorded");
+        live.guest.commit(&snapshot).await;
+        crate::step("branch.committed");
+        stopwatch.lap("store");
+        core.journal.note(EventKind::SnapshotCreated, &snapshot.tag);
+        drop((old_base, turn));
         let finish = async {
             if branch.marks.labels.is_some() || branch.marks.ttl.is_some() {
                 core.snapshots.update(&snapshot.tag, branch.marks).await?;

@@ -62,7 +62,8 @@ impl Core {
             .map_err(Error::of_vmm)
             .map_err(|error| failure(error.code(), error.to_string()))?;
         let restored_after = started.elapsed();
-        let guest = Guest::adopt(Enclosure::Vm(vm.into()), identity, waking, &self.config)
+        crate::step("create.restored");
+        let guest = Guest::greet(Enclosure::Vm(vm.into()), identity, waking, &self.config)
             .await
             .map_err(|error| {
                 let code = match &error {
@@ -84,21 +85,17 @@ impl Core {
         tracing::debug!("{id}: restored after {restored_after:?}, renewed after {renewed_after:?}");
         Ok(Live {
             lacks_working_set: (guest.is_paged() && contents.working_set.is_none()).into(),
-            guest,
-            engine: Some(engine),
-            base: snapshot.clone().into(),
-            interruption: OnceLock::new(),
-            snapshot_id: snapshot.summary.id.clone(),
             _memory: Some(memory),
+            ..Live::new(guest, Some(engine), snapshot)
         })
     }
 }
 
 impl Live {
-    pub fn in_namespaces(guest: Guest, snapshot: &Arc<Snapshot>) -> Self {
+    pub fn new(guest: Guest, engine: Option<Engine>, snapshot: &Arc<Snapshot>) -> Self {
         Self {
             guest,
-            engine: None,
+            engine,
             base: snapshot.clone().into(),
             interruption: OnceLock::new(),
             snapshot_id: snapshot.summary.id.clone(),
@@ -113,7 +110,7 @@ impl Live {
             naming,
             machine: base.summary.machine.clone(),
             base: Base::Snapshot(base),
-            source: Some((sandbox.id().into(), mode)),
+            source: Some((sandbox.clone(), mode)),
             is_measured: mode != BranchMode::Full,
             note: None,
             heritage: (heritage != Heritage::default()).then(|| serde_json::json!(heritage)),

@@ -17,6 +17,7 @@ mod outfit;
 mod pipe;
 mod ports;
 mod processes;
+mod record;
 mod terms;
 mod transitions;
 mod usage;
@@ -24,6 +25,7 @@ mod usage;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -31,7 +33,7 @@ pub use branch::{Branch, BranchMode, PendingBranch};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{RwLock, Semaphore, watch};
 use warmfork_snapshots::{Dependents, Snapshot};
-use warmfork_vmm::jail::Cause;
+use warmfork_vmm::jail::{Cause, Stop};
 
 pub use self::files::{Download, FileInfo, FileKind, Files, Upload};
 pub(crate) use self::live::Live;
@@ -39,6 +41,7 @@ use self::outfit::Uplink;
 pub(crate) use self::outfit::can_name_namespace;
 pub(crate) use self::ports::MAX_PORTS;
 pub use self::processes::{Output, Process, ProcessInfo, Spawn};
+pub(crate) use self::record::Record;
 pub(crate) use self::terms::{Heritage, Terms};
 pub use self::usage::Usage;
 use crate::controller::Core;
@@ -69,6 +72,8 @@ struct Child {
     /// Taken before `state`.
     ports: Mutex<BTreeMap<u16, ports::Exposure>>,
     is_deleted: watch::Sender<bool>,
+    /// Its controller has shut down.
+    is_abandoned: AtomicBool,
     /// Given back at its deletion, however long its handles last.
     charge: Mutex<Option<Charge>>,
 }
@@ -90,6 +95,8 @@ struct State {
 enum Phase {
     /// It has a VM, which may have stopped.
     Live(Arc<Live>),
+    /// Its guest stopped under an earlier controller, or before this one could adopt it.
+    Ended(Stop),
     Paused,
     Deleted,
 }
@@ -106,6 +113,8 @@ struct History {
     branch_count: u64,
     #[serde(default)]
     was_pooled: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    receipt: Option<String>,
 }
 
 impl History {
@@ -158,6 +167,8 @@ pub struct SandboxInfo {
     pub has_secrets: bool,
     /// Whether it came from a pool.
     pub was_pooled: bool,
+    /// What its fork was [marked with](crate::Fork::receipt).
+    pub receipt: Option<String>,
     /// Something that was asked for and holds only in part.
     pub warning: Option<String>,
 }
@@ -195,7 +206,7 @@ impl Sandbox {
         core: &Arc<Core>,
         newborn: Newborn,
         from: &Snapshot,
-        terms: Terms,
+        (terms, receipt): (Terms, Option<String>),
         charge: Charge,
     ) -> Self {
         let Newborn { identity, live, was_pooled } = newborn;
@@ -206,9 +217,10 @@ impl Sandbox {
             branches: Vec::new(),
             branch_count: 0,
             was_pooled,
+            receipt,
         };
-        let engine = live.engine;
-        let sandbox = Self::assemble(core, identity, Phase::Live(live), engine, history, charge);
+        let kind = (live.guest.enclosure.rung(), live.engine);
+        let sandbox = Self::assemble(core, identity, kind, Phase::Live(live), history, charge);
         lock(&sandbox.0.state).terms = terms;
         sandbox
     }
@@ -216,16 +228,11 @@ impl Sandbox {
     fn assemble(
         core: &Arc<Core>,
         identity: Identity,
+        (rung, engine): (Rung, Option<Engine>),
         phase: Phase,
-        engine: Option<Engine>,
         history: History,
         charge: Charge,
     ) -> Self {
-        let rung = if let Phase::Live(live) = &phase {
-            live.guest.enclosure.rung()
-        } else {
-            Rung::MicroVm
-        };
         Self(Arc::new(Child {
             core: Arc::downgrade(core),
             identity,
@@ -247,6 +254,7 @@ impl Sandbox {
             connections: Semaphore::new(ports::MAX_CONNECTIONS).into(),
             ports: Mutex::default(),
             is_deleted: watch::Sender::new(false),
+            is_abandoned: false.into(),
             charge: Some(charge).into(),
         }))
     }
@@ -268,7 +276,10 @@ impl Sandbox {
         };
         let enclosure =
             if let Phase::Live(live) = &state.phase { Some(&live.guest.enclosure) } else { None };
-        let stop = enclosure.and_then(|enclosure| enclosure.stop());
+        let stop = match &state.phase {
+            Phase::Ended(stop) => Some(stop.clone()),
+            _ => enclosure.and_then(|enclosure| enclosure.stop()),
+        };
         let memory_limit_mib = identity.memory_limit_bytes.map(|bytes| bytes >> 20);
         let unenforced = memory_limit_mib.is_some() && !self.0.limit_is_enforced;
         SandboxInfo {
@@ -300,6 +311,7 @@ impl Sandbox {
             ports,
             has_secrets: terms.heritage.has_secrets,
             was_pooled: state.history.was_pooled,
+            receipt: state.history.receipt.clone(),
             warning: unenforced
                 .then(|| {
                     "the memory limit holds only inside the guest: see `warmfork doctor`".into()
@@ -350,10 +362,12 @@ impl Sandbox {
 
     /// Kills its guest, if it has one. What is paused, or is about to be, stays so.
     pub(crate) fn kill(&self) {
-        if let Phase::Live(live) = &lock(&self.0.state).phase {
+        let state = &mut lock(&self.0.state);
+        if let Phase::Live(live) = &state.phase {
             live.guest.enclosure.kill();
         }
-        lock(&self.0.state).uplink = Uplink::default();
+        state.uplink = Uplink::default();
+        self.0.is_abandoned.store(true, Ordering::Relaxed);
     }
 
     /// Ends one that was never registered.
@@ -363,8 +377,15 @@ impl Sandbox {
 
     async fn end(&self) -> Option<Phase> {
         let old = self.enter(Phase::Deleted);
-        if let Some(Phase::Live(live)) = &old {
-            live.guest.end().await;
+        let guest = if let Some(Phase::Live(live)) = &old { Some(&live.guest) } else { None };
+        guest.inspect(|guest| guest.enclosure.kill());
+        crate::step("delete.killed");
+        if let Ok(core) = self.core() {
+            core.record(std::slice::from_ref(self)).await.rostered().await;
+        }
+        crate::step("delete.recorded");
+        if let Some(guest) = guest {
+            guest.enclosure.stopped().await;
         }
         self.release().await;
         old
@@ -384,9 +405,17 @@ impl Sandbox {
     /// Tells that it has a new guest, and in time of that guest's end.
     pub(crate) fn announce(&self, core: &Core, kind: EventKind) {
         core.journal.note(kind, self.id());
-        if let Phase::Live(live) = &lock(&self.0.state).phase {
-            core.journal.watch(self.id(), &live.guest.enclosure);
-        }
+        let Phase::Live(live) = lock(&self.0.state).phase.clone() else { return };
+        let (id, enclosure) = (self.id().to_owned(), live.guest.enclosure.clone());
+        let (journal, sandbox) = (core.journal.clone(), Arc::downgrade(&self.0));
+        tokio::spawn(async move {
+            let stop = enclosure.stopped().await;
+            let was_ours = stop.cause == Cause::Killed;
+            journal.note_stop(&id, stop);
+            if let Some(child) = sandbox.upgrade().filter(|_| !was_ours) {
+                Self(child).record().await;
+            }
+        });
     }
 
     /// Returns the phase that it leaves, or `None` if it was deleted, which is for good.
@@ -403,6 +432,7 @@ impl Sandbox {
                 Some(stop) => Err(self.explain(&live, CallError::Stopped(stop))),
                 None => Ok(live),
             },
+            Phase::Ended(stop) => Err(self.explain_end(None, CallError::Stopped(stop))),
             Phase::Paused => Err(Error::new(
                 ErrorCode::SandboxPaused,
                 format!("sandbox {id} is paused: resume it first"),
@@ -418,10 +448,14 @@ impl Sandbox {
     }
 
     fn explain(&self, live: &Live, error: CallError) -> Error {
+        self.explain_end(live.interruption.get().copied(), error)
+    }
+
+    fn explain_end(&self, interruption: Option<&str>, error: CallError) -> Error {
         let id = self.id();
         let (code, message) = match &error {
             CallError::Stopped(stop) => match stop.cause {
-                Cause::Killed => match live.interruption.get() {
+                Cause::Killed => match interruption {
                     Some(how) => (
                         ErrorCode::CallInterrupted,
                         format!("sandbox {id} was {how} during the call"),

@@ -18,6 +18,10 @@ pub(super) struct Uplink {
     pub namespace: Option<Result<String, String>>,
 }
 
+pub(super) fn namespace_name(id: &str) -> String {
+    format!("warmfork-{id}")
+}
+
 pub(crate) fn can_name_namespace(rung: Rung) -> bool {
     rung == Rung::MicroVm && rustix::process::geteuid().is_root()
 }
@@ -34,7 +38,9 @@ impl Sandbox {
                 Some(live) => sandbox.connect(&core, &live, None).await,
                 None => sandbox.store_terms(&core).await,
             };
-            applied.inspect_err(|_| drop(sandbox.grant(old)))
+            let applied = applied.inspect_err(|_| drop(sandbox.grant(old)));
+            sandbox.record().await;
+            applied
         })
         .await
     }
@@ -80,7 +86,12 @@ impl Sandbox {
     }
 
     /// With no `waking`, the guest is the one that it had already.
-    async fn connect(&self, core: &Core, live: &Live, waking: Option<Waking>) -> Result<(), Error> {
+    pub(super) async fn connect(
+        &self,
+        core: &Core,
+        live: &Live,
+        waking: Option<Waking>,
+    ) -> Result<(), Error> {
         let Some(granted) = self.granted() else { return Ok(()) };
         let known = lock(&self.0.state).uplink.network.clone();
         let (is_new, guest) = (known.is_none(), &live.guest);
@@ -109,7 +120,7 @@ impl Sandbox {
         work.await.map_err(|error| self.explain(live, error))?;
         let mut state = lock(&self.0.state);
         if is_new && state.terms.names_namespace && can_name_namespace(self.0.rung) {
-            let name = format!("warmfork-{}", self.id());
+            let name = namespace_name(self.id());
             // A controller that was killed while this was paused has left it.
             let _ = warmfork_net::unpublish(&name);
             state.uplink.namespace =

@@ -28,7 +28,17 @@ pub(super) struct Exposure {
 impl Sandbox {
     /// Listens on the host, at `host_port` or else at a free one, and carries each connection to
     /// `port` on the sandbox's loopback. A port that is exposed already keeps its address.
-    pub fn expose(&self, port: u16, host_port: Option<u16>) -> Result<SocketAddr, Error> {
+    pub async fn expose(&self, port: u16, host_port: Option<u16>) -> Result<SocketAddr, Error> {
+        let address = self.listen_for(port, host_port)?;
+        self.record().await;
+        Ok(address)
+    }
+
+    pub(crate) fn listen_for(
+        &self,
+        port: u16,
+        host_port: Option<u16>,
+    ) -> Result<SocketAddr, Error> {
         check_range("the port", port, 1..=u16::MAX)?;
         let wanted = SocketAddr::new(self.core()?.config.expose_address, host_port.unwrap_or(0));
         let mut ports = lock(&self.0.ports);
@@ -61,6 +71,7 @@ impl Sandbox {
             let message = format!("sandbox {} does not expose port {port}", self.id());
             Error::new(ErrorCode::PortNotFound, message)
         })?;
+        self.record().await;
         exposure.close().await;
         Ok(())
     }

@@ -58,6 +58,7 @@ impl Sandbox {
         let _no_transition = self.0.gate.read().await;
         self.apply(&update);
         core.deadlines.notify_one();
+        self.record().await;
         if self.is_paused() { self.store_terms(&core).await } else { Ok(()) }
     }
 

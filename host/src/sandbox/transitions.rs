@@ -8,11 +8,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use warmfork_snapshots::{Dependents, Naming, Snapshot, Summary};
 
-use super::{Heritage, History, Live, Phase, Sandbox};
+use super::{Heritage, History, Live, Phase, Sandbox, State};
 use crate::controller::Core;
 use crate::guest::{Identity, Waking};
 use crate::microvm::Capture;
-use crate::{BranchMode, Engine, Error, ErrorCode, EventKind, joined, lock, spawn};
+use crate::{BranchMode, Engine, Error, ErrorCode, EventKind, Rung, joined, lock, spawn, step};
 
 const PAUSED_PREFIX: &str = ".paused-";
 
@@ -39,11 +39,7 @@ impl Sandbox {
                 // The guest has a device, which must lead somewhere, if only to a refusal.
                 own.egress = own.egress.take().or(found.egress.map(|_| Default::default()));
             }
-            sandbox.replace_vm(&core, &snapshot, Waking::Renewed).await?;
-            let history = &mut lock(&sandbox.0.state).history;
-            (history.snapshot_tag, history.snapshot_id) = (tag, snapshot.summary.id.clone());
-            history.branches.clear();
-            Ok(())
+            sandbox.replace_vm(&core, &snapshot, Waking::Renewed).await
         })
         .await
     }
@@ -70,6 +66,8 @@ impl Sandbox {
         let paused = match captured.await {
             Ok((live, _)) => {
                 let was_deleted = self.enter(Phase::Paused).is_none();
+                self.record().await;
+                step("pause.recorded");
                 live.interrupt("paused").await;
                 if !was_deleted {
                     core.journal.note(EventKind::SandboxPaused, self.id());
@@ -110,7 +108,9 @@ impl Sandbox {
             let (live, snapshot) = sandbox.capture_last(&core, naming, mode, note).await?;
             lock(&core.sandboxes).remove(sandbox.id());
             sandbox.enter(Phase::Deleted);
+            let recorded = core.record(std::slice::from_ref(&sandbox)).await;
             live.interrupt("suspended").await;
+            recorded.rostered().await;
             sandbox.release().await;
             core.journal.note(EventKind::SnapshotCreated, &snapshot.tag);
             core.journal.note(EventKind::SandboxDeleted, sandbox.id());
@@ -134,8 +134,8 @@ impl Sandbox {
                 summary.and_then(|summary| serde_json::from_value(summary.origin.note?).ok());
             let PausedNote { identity, history } = note.unwrap_or_default();
             let engine = engine.or(Some(Engine::Builtin));
-            let (identity, charge) = (Identity { id, ..identity }, core.account.charge_paused());
-            Self::assemble(core, identity, Phase::Paused, engine, history, charge)
+            let (identity, charge) = (Identity { id, ..identity }, core.account.charge_existing(0));
+            Self::assemble(core, identity, (Rung::MicroVm, engine), Phase::Paused, history, charge)
         };
         let sandboxes: Vec<Self> = found.await?.into_iter().map(revive).collect();
         for sandbox in &sandboxes {
@@ -222,22 +222,39 @@ impl Sandbox {
             live.guest.end().await;
             return Err(error);
         }
+        let before = lock(&self.0.state).clone();
+        if self.enter(Phase::Live(live.clone())).is_none() {
+            live.guest.end().await;
+            return Err(Error::sandbox_not_found(self.id()));
+        }
+        {
+            let State { engine, history, .. } = &mut *lock(&self.0.state);
+            *engine = live.engine;
+            if waking == Waking::Renewed {
+                (history.snapshot_tag, history.snapshot_id) =
+                    (snapshot.tag.clone(), snapshot.summary.id.clone());
+                history.branches.clear();
+            }
+        }
+        // Before the old state goes, so that no kill finds it with neither.
+        core.record(std::slice::from_ref(self)).await.rostered().await;
+        step("replace.recorded");
+        if let Phase::Live(old) = &before.phase {
+            old.interrupt("rolled back").await;
+        }
         // Of two controllers that both know it as paused, the one that removes this has it.
-        if matches!(lock(&self.0.state).phase, Phase::Paused)
+        if was_paused
             && let Err(error) = core.snapshots.remove(self.paused_tag(), Dependents::Unlink).await
         {
+            self.enter(Phase::Paused);
+            {
+                let State { engine, history, .. } = &mut *lock(&self.0.state);
+                (*engine, *history) = (before.engine, before.history);
+            }
+            self.record().await;
             live.guest.end().await;
             return Err(self.unless_taken(core, error));
         }
-        match self.enter(Phase::Live(live.clone())) {
-            Some(Phase::Live(old)) => old.interrupt("rolled back").await,
-            Some(_) => {}
-            None => {
-                live.guest.end().await;
-                return Err(Error::sandbox_not_found(self.id()));
-            }
-        }
-        lock(&self.0.state).engine = live.engine;
         if was_paused {
             self.forget_terms(core).await;
         }

@@ -33,6 +33,11 @@ impl FlatDisk {
         Ok(Self { live, base, reference, held: None })
     }
 
+    /// One that has been in use since it was `base`.
+    pub fn resume(live: File, base: Stack) -> Self {
+        Self { live, base, reference: None, held: None }
+    }
+
     /// Keeps the disk as it is now, in `scratch`. The guest must not be using it.
     pub fn hold(&mut self, scratch: File) -> io::Result<()> {
         self.held = Some(match ioctl_ficlone(&scratch, &self.live) {

@@ -184,6 +184,7 @@ impl Blobs {
         // A holder may have tagged it, and let go of it, since the first look.
         if file.try_lock().is_ok() && !self.catalog.is_referenced(name)? {
             fs::remove_file(&path).map_err(failed_to("remove", &path))?;
+            crate::step("collect.removed");
             lock(&self.known).remove(name);
             self.catalog.remove_stamps(name)?;
         }
@@ -196,6 +197,7 @@ impl Blobs {
     fn rename(&self, blob: &Blob, reference: BlobRef) -> Result<Arc<Blob>, Error> {
         let _folder_lock = self.lock_names()?;
         self.catalog.add_stamp(&blob.reference.name, &reference.name)?;
+        crate::step("store.hashed");
         if let Ok(existing) = self.open(&reference)? {
             let _ = fs::remove_file(&blob.path);
             return Ok(existing);
@@ -203,6 +205,7 @@ impl Blobs {
         let path = self.directory.join(&reference.name);
         let renamed = fs::rename(&blob.path, &path).and_then(|()| blob.file.metadata());
         let metadata = renamed.map_err(failed_to("write", &path))?;
+        crate::step("store.renamed");
         self.catalog.add_stamp(&Stamp::of(&metadata).key(), &reference.name)?;
         let was_cached = self.know(&blob.reference.name, |known| known.is_in_page_cache);
         self.know(&reference.name, |known| known.is_in_page_cache = was_cached);

@@ -1,12 +1,14 @@
 //! The embedded database: tags, the blobs that each needs, and which files match their digests.
 
-use std::path::Path;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use rusqlite::types::FromSql;
 use rusqlite::{Connection, Params, Row, TransactionBehavior};
 
+use crate::error::failed_to;
 use crate::manifest::Manifest;
 use crate::{Error, lock};
 
@@ -29,6 +31,7 @@ const SCHEMA: &str = "
 pub(crate) struct Catalog {
     reader: Mutex<Connection>,
     writer: Mutex<Connection>,
+    log: PathBuf,
 }
 
 /// What a write survives once it returns.
@@ -59,7 +62,11 @@ impl Catalog {
             ..VERSION => return Err(Error::Unreleased(path.into())),
             _ => return Err(Error::TooNew(path.display().to_string())),
         }
-        Ok(Self { reader: connect()?.into(), writer: writer.into() })
+        Ok(Self {
+            reader: connect()?.into(),
+            writer: writer.into(),
+            log: path.with_extension("db-wal"),
+        })
     }
 
     pub fn read<T>(&self, work: impl FnOnce(Sql) -> Result<T, Error>) -> Result<T, Error> {
@@ -78,6 +85,11 @@ impl Catalog {
         let transaction = writer.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let result = work(&Sql(&transaction))?;
         Ok(transaction.commit().map(|()| result)?)
+    }
+
+    /// Makes every write so far durable. SQLite locks no part of its log, so closing it drops none.
+    pub fn sync(&self) -> Result<(), Error> {
+        File::open(&self.log).and_then(|log| log.sync_data()).map_err(failed_to("sync", &self.log))
     }
 
     /// The digest that a file had when it last had this stamp, or this staged name.
@@ -124,6 +136,14 @@ impl Sql<'_> {
     /// Returns whether any row changed.
     pub fn change(&self, statement: &str, params: impl Params) -> Result<bool, Error> {
         Ok(self.0.prepare_cached(statement)?.execute(params)? > 0)
+    }
+
+    pub fn set_record(&self, kind: &str, name: &str, body: Option<&str>) -> Result<(), Error> {
+        let changed = match body {
+            Some(body) => self.change("REPLACE INTO records VALUES (?, ?, ?)", [kind, name, body]),
+            None => self.change("DELETE FROM records WHERE kind = ? AND name = ?", [kind, name]),
+        };
+        changed.map(drop)
     }
 
     /// Makes `tag` need the blobs of `manifest`, and no others. Returns those that it let go of.

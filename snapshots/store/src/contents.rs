@@ -1,5 +1,6 @@
 //! A snapshot's files, held open.
 
+use std::fs::File;
 use std::sync::Arc;
 
 use warmfork_layers::{Kind, Map, Runs, Stack};
@@ -61,6 +62,15 @@ impl Contents {
         })
     }
 
+    /// A copy of one's descriptor keeps it in the store after this process is gone, until that copy
+    /// is closed or unlocked.
+    pub fn files(&self) -> impl Iterator<Item = &File> {
+        let stacks = [&self.memory, &self.disk].into_iter();
+        let layers = stacks.flat_map(|it| it.layers.iter().chain([&it.map_blob]));
+        let others = [&self.state].into_iter().chain(&self.working_set).chain(&self.edits);
+        layers.chain(others).map(|blob| &*blob.file)
+    }
+
     pub(crate) fn manifest(&self, summary: Summary) -> Manifest {
         let stack = |layered: &Layered| StackRef {
             map: layered.map_blob.reference.clone(),
@@ -86,7 +96,7 @@ impl Contents {
         for blob in layers.chain([&mut self.state]).chain(others) {
             *blob = blobs.seal(blob)?;
         }
-        blobs.sync_names()
+        blobs.sync_names().map(|()| crate::step("store.sealed"))
     }
 }
 

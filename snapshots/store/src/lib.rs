@@ -27,7 +27,7 @@ pub use blob::{Blob, Draft};
 pub use contents::{Contents, Layered};
 pub use error::Error;
 pub use lineage::{Dependents, Lineage, Node};
-pub use manifest::{Cpu, Machine, Origin, Summary};
+pub use manifest::{Cpu, Machine, Origin, Summary, boot_id};
 pub use portable::Portable;
 pub use publish::{Base, Captured, Change, Naming};
 pub use store::{Listed, Snapshot, Store};
@@ -35,6 +35,11 @@ pub use store::{Listed, Snapshot, Store};
 /// Locks plain data, which a panic elsewhere cannot leave half changed.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Logs a point between two changes, at which a kill must do no harm.
+fn step(name: &str) {
+    tracing::trace!(target: "step", step = name);
 }
 
 /// 64 hex digits that nothing else has.

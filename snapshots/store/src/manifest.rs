@@ -13,9 +13,12 @@ const VERSION: u32 = 2;
 const MAX_BYTES: usize = 1 << 20;
 
 /// Tells this run of the host's kernel, and so its page cache, from any other.
-static BOOT_ID: LazyLock<String> = LazyLock::new(|| {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
-});
+pub fn boot_id() -> &'static str {
+    static ID: LazyLock<String> = LazyLock::new(|| {
+        std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+    });
+    ID.trim()
+}
 
 /// It names every file that its snapshot needs, so no snapshot depends on another's tag.
 #[derive(Debug, Serialize, Deserialize)]
@@ -58,12 +61,12 @@ impl Summary {
     }
 
     pub(crate) fn set_durable(&mut self, is_durable: bool) {
-        self.unsynced_in_boot = (!is_durable).then(|| BOOT_ID.clone());
+        self.unsynced_in_boot = (!is_durable).then(|| boot_id().into());
     }
 
     pub(crate) fn check_survived(&self, tag: &str) -> Result<(), Error> {
         let reason = "the host restarted before it was durable";
-        match self.unsynced_in_boot.as_ref().is_none_or(|boot| *boot == *BOOT_ID) {
+        match self.unsynced_in_boot.as_ref().is_none_or(|boot| boot == boot_id()) {
             true => Ok(()),
             false => Err(Error::Damaged { tag: tag.into(), reason: reason.into() }),
         }

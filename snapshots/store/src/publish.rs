@@ -146,6 +146,7 @@ impl Store {
         mut summary: Summary,
         mut contents: Contents,
     ) -> Result<Snapshot, Error> {
+        crate::step("store.staged");
         if naming.is_durable {
             contents.seal(self.blobs())?;
         }
@@ -163,6 +164,7 @@ impl Store {
             };
             lineage::add(sql, naming, &manifest).map(|()| released)
         })?;
+        crate::step("store.tagged");
         self.finish_later(summary.id.clone(), turn, plan);
         self.release(&released);
         Ok(Snapshot { tag: tag.clone(), summary, contents })

@@ -37,6 +37,13 @@ pub struct Snapshot {
     pub contents: Contents,
 }
 
+impl Snapshot {
+    /// What [`Store::reopen`] takes.
+    pub fn manifest(&self) -> Vec<u8> {
+        self.contents.manifest(self.summary.clone()).encode()
+    }
+}
+
 #[derive(Debug)]
 pub struct Listed {
     pub tag: String,
@@ -95,6 +102,13 @@ impl Store {
 
     pub fn snapshot(&self, tag: &str) -> Result<Snapshot, Error> {
         Ok(self.load("tag", tag)?.ok_or_else(|| Error::NotFound(tag.into()))?.0)
+    }
+
+    /// One whose [files](Contents::files) have been held all along. It need no longer have a tag.
+    pub fn reopen(&self, tag: String, manifest: &[u8]) -> Result<Snapshot, Error> {
+        let manifest = Manifest::decode(&tag, manifest)?;
+        let contents = Contents::open(self.blobs(), &tag, &manifest)?;
+        Ok(Snapshot { tag, summary: manifest.summary, contents })
     }
 
     /// Every snapshot, by tag. A file that many share is checked once.
@@ -162,11 +176,23 @@ impl Store {
 
     /// Writes a record durably, or removes it.
     pub fn set_record(&self, kind: &str, name: &str, body: Option<&str>) -> Result<(), Error> {
-        let changed = self.catalog().write(Survives::PowerLoss, |sql| match body {
-            Some(body) => sql.change("REPLACE INTO records VALUES (?, ?, ?)", [kind, name, body]),
-            None => sql.change("DELETE FROM records WHERE kind = ? AND name = ?", [kind, name]),
-        });
-        changed.map(drop)
+        self.catalog().write(Survives::PowerLoss, |sql| sql.set_record(kind, name, body))
+    }
+
+    /// Writes or removes records, which survive a power loss only after [`Self::sync_records`].
+    pub fn note_records(
+        &self,
+        kind: &str,
+        changes: &[(String, Option<String>)],
+    ) -> Result<(), Error> {
+        self.catalog().write(Survives::Kill, |sql| {
+            changes.iter().try_for_each(|(name, body)| sql.set_record(kind, name, body.as_deref()))
+        })
+    }
+
+    /// It holds up no other write.
+    pub fn sync_records(&self) -> Result<(), Error> {
+        self.catalog().sync()
     }
 
     /// By tag, but for those whose manifests cannot be read.
@@ -214,6 +240,7 @@ impl Store {
     pub(crate) fn release(&self, names: &[String]) {
         let mut heirs = BTreeSet::new();
         for name in names {
+            crate::step("collect.untagged");
             match self.blobs().collect(name).and_then(|()| self.sole_user(name)) {
                 Ok(heir) => heirs.extend(heir),
                 Err(error) => tracing::warn!("an unused snapshot file may be left: {error}"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -53,5 +54,5 @@ class Runner:
         raise AssertionError(f"the daemon ended with {self._daemon.wait()}")
 
     def _stop(self) -> None:
-        self._daemon.terminate()
+        self._daemon.send_signal(signal.SIGINT)
         assert_equal(self._daemon.wait(), 0)

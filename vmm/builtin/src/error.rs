@@ -20,6 +20,8 @@ pub enum Error {
     MissingDescriptor(&'static str),
     #[error("the guest is {0}")]
     WrongPhase(&'static str),
+    #[error("{0}")]
+    Mark(String),
 }
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;

@@ -133,6 +133,7 @@ impl Server {
             Command::Flush => self.machine()?.changes().flush()?,
             Command::Commit => self.machine()?.commit(receive_stack(&mut files)?)?,
             Command::LimitDisk(rates) => self.limit_disk(rates)?,
+            Command::Mark(text) => return Err(Error::Mark(text)),
         }
         Ok(Reply::Done)
     }

@@ -3,6 +3,8 @@
 //! The monitor opens no path: every file arrives as a descriptor beside a [`Command`]. It answers
 //! each command with one [`Answer`], in order. The guest's console goes to its standard output and
 //! its own complaints to its standard error. It exits when the channel closes.
+//!
+//! A monitor outlives its controller's release, so variants are only ever added, at the end.
 
 use std::num::NonZeroU64;
 use std::time::Duration;
@@ -62,6 +64,8 @@ pub enum Command {
     Commit,
     /// Replaces the disk's limits. They are no part of a saved state.
     LimitDisk(DiskRates),
+    /// Refused, with this text as the reason. A new controller skips the answers before that one.
+    Mark(String),
 }
 
 /// The default is no limit.

@@ -2,7 +2,8 @@
 //!
 //! The launcher is a small, single-threaded process, so it can `clone` cheaply and safely. It is
 //! the parent of every jail, and removes each one's cgroup and folder. Its first message is a
-//! [`Setup`]; each later one is a [`Launch`]. When its channel closes it kills all that is left.
+//! [`Setup`]; each later one is an [`Order`]. It kills a jail whose channel of [`Event`]s nobody
+//! holds, and once its own channel has closed, it ends with its last jail.
 
 use std::ffi::OsString;
 
@@ -26,12 +27,20 @@ pub const MEMORY_FILE: &str = "memory";
 /// while its guest stands still, so this is in memory wherever a jail can mount that.
 pub const SPILL_DIR: &str = "spill";
 
+/// Descriptor: the lock that shows `directory` to be in use.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Setup {
     /// Holds each jail's folder. Removed at the end.
     pub directory: OsString,
     /// Holds each jail's cgroup. Removed at the end.
     pub cgroup: Option<OsString>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    Launch(Launch),
+    /// Kills every jail, clears up and exits.
+    End,
 }
 
 /// Descriptors: a channel for [`Event`]s, standard output, standard error, then the program's own.
@@ -88,6 +97,7 @@ pub enum Memory {
     Paged,
 }
 
+/// A later release may be the one to read these.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
     /// Descriptor: a pidfd.

@@ -12,6 +12,8 @@ pub enum DiskCommand {
     Switch,
     /// Lets go of all overlays but the last. Descriptors: a stack that holds what they did.
     Rebase,
+    /// See [`crate::builtin::Command::Mark`].
+    Mark(String),
 }
 
 /// Each is answered by a `Result<Vec<u32>, String>`, and none before the working set is in place.
@@ -21,6 +23,8 @@ pub enum PageCommand {
     Ping,
     /// The answer is the numbers of the first pages that the guest had to wait for.
     Touched,
+    /// See [`crate::builtin::Command::Mark`].
+    Mark(String),
 }
 
 /// A part of a guest's memory.

@@ -14,7 +14,7 @@ use warmfork_control::launcher::MAX_STATE_BYTES;
 use warmfork_layers::{Runs, Stack, sparse};
 
 use crate::jail::{Jail, JailSpec};
-use crate::{Error, Memory, Pager, Throttle};
+use crate::{Error, KeptVm, Memory, Pager, Parcel, Throttle};
 
 /// A way to run microVMs. Each VM is one jailed process, which ends when its [`Vm`] is dropped.
 /// A call that fails has left no process, file or cgroup. Callers bound the time of every call.
@@ -44,6 +44,11 @@ pub trait Vm: Send + Sync {
 
     /// What supplies its pages, if they are not mapped.
     fn pager(&self) -> Option<&Pager>;
+
+    /// Describes it for an [`crate::Adoption`]. While `files` are held anywhere, it outlives this
+    /// process. Describe it again between [`Self::precopy`] and [`Self::save`], and store that
+    /// capture as its base before [`Self::commit`].
+    fn keep(&self, files: &mut Parcel) -> io::Result<KeptVm>;
 
     /// Opens a stream to a vsock port on which the guest listens.
     async fn connect(&self, port: u32) -> Result<UnixStream, Error>;

@@ -1,5 +1,6 @@
 //! One jailed microVM, on Firecracker or on the built-in engine.
 
+mod adoption;
 mod builtin;
 mod engine;
 mod error;
@@ -9,13 +10,16 @@ pub mod kvm;
 mod memory;
 mod overlays;
 mod pager;
+mod parcel;
 mod spare;
 mod throttle;
 
+pub use adoption::{Adoption, KeptVm};
 pub use builtin::Builtin;
 pub use engine::{Boot, Changed, Engine, Restore, Targets, Vm};
 pub use error::Error;
 pub use firecracker::Firecracker;
 pub use memory::Memory;
 pub use pager::{Pager, userfaultfd_weakness};
+pub use parcel::{Parcel, Place};
 pub use throttle::Throttle;

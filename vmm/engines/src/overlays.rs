@@ -1,6 +1,8 @@
 //! The controller's side of a guest's overlays.
 
 use std::fs::File;
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use warmfork_layers::{Overlay, Runs};
@@ -8,27 +10,58 @@ use warmfork_layers::{Overlay, Runs};
 use crate::engine::blocking;
 use crate::error::{During, Error};
 use crate::jail::Jailer;
+use crate::{Parcel, Place};
 
 pub(crate) struct Overlays {
     jailer: Arc<Jailer>,
     disk_bytes: u64,
     /// Oldest first. The guest writes to the last, or will once it is told of it.
     files: Mutex<Vec<Arc<File>>>,
+    /// Whether it has yet to be told of the last.
+    is_prepared: AtomicBool,
 }
 
 impl Overlays {
     /// Also gives the first overlay.
     pub fn create(jailer: &Arc<Jailer>, disk_bytes: u64) -> Result<(Self, Arc<File>), Error> {
-        let overlays = Self { jailer: jailer.clone(), disk_bytes, files: Mutex::default() };
-        overlays.add().map(|first| (overlays, first))
+        let overlays = Self::of(jailer, disk_bytes, Vec::new());
+        overlays.next().map(|first| (overlays, first))
+    }
+
+    pub fn adopt(
+        jailer: &Arc<Jailer>,
+        disk_bytes: u64,
+        places: &[Place],
+        files: &Parcel,
+    ) -> io::Result<Self> {
+        let files = places.iter().map(|place| files.copy(*place).map(Arc::<File>::new));
+        Ok(Self::of(jailer, disk_bytes, files.collect::<Result<_, _>>()?))
+    }
+
+    fn of(jailer: &Arc<Jailer>, disk_bytes: u64, files: Vec<Arc<File>>) -> Self {
+        Self { jailer: jailer.clone(), disk_bytes, files: files.into(), is_prepared: false.into() }
+    }
+
+    pub fn keep(&self, files: &mut Parcel) -> io::Result<Vec<Place>> {
+        self.files().iter().map(|file| files.add(file)).collect()
+    }
+
+    /// Makes the next ahead, so that it can be kept before anything is written to it.
+    pub fn prepare(&self) -> Result<(), Error> {
+        if !self.is_prepared.load(Ordering::Relaxed) {
+            let file = self.jailer.scratch_file()?;
+            Overlay::create(&file, self.disk_bytes).during("making an overlay")?;
+            self.files().push(file.into());
+            self.is_prepared.store(true, Ordering::Relaxed);
+        }
+        Ok(())
     }
 
     /// An overlay to switch to. If the switch is never made, it stays empty and does no harm.
-    pub fn add(&self) -> Result<Arc<File>, Error> {
-        let file = Arc::new(self.jailer.scratch_file()?);
-        Overlay::create(&file, self.disk_bytes).during("making an overlay")?;
-        self.files().push(file.clone());
-        Ok(file)
+    pub fn next(&self) -> Result<Arc<File>, Error> {
+        self.prepare()?;
+        self.is_prepared.store(false, Ordering::Relaxed);
+        Ok(self.files().last().expect("one was prepared").clone())
     }
 
     /// Copies what was written before the last switch.

@@ -3,17 +3,19 @@
 //! A guest whose pages stop coming would freeze for ever, so it is ended, with the reason.
 
 use std::fs::File;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use warmfork_control::launcher::Program;
 use warmfork_control::servers::{PageCommand, Region};
 use warmfork_layers::Runs;
 
-use crate::Restore;
 use crate::error::{During, Error};
-use crate::jail::{AsyncChannel, Caller, Jail, Jailer, Weakness};
+use crate::jail::{AsyncChannel, Caller, Jail, Jailer, KeptJail, Verdict, Weakness};
+use crate::{Parcel, Place, Restore};
 
 const DEVICE: &str = "/dev/userfaultfd";
 const UNPRIVILEGED_SETTING: &str = "/proc/sys/vm/unprivileged_userfaultfd";
@@ -24,6 +26,25 @@ pub struct Pager(Arc<Server>);
 struct Server {
     jail: Jail,
     control: Caller,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct KeptPager {
+    jail: KeptJail,
+    control: Place,
+}
+
+impl KeptPager {
+    pub async fn adopt(self, files: &Parcel, patience: Duration) -> Result<Pager, Error> {
+        let open = || {
+            let control = Caller::new(AsyncChannel::new(files.copy(self.control)?)?);
+            io::Result::Ok(Server { jail: self.jail.adopt(files, |_| Verdict::Failed)?, control })
+        };
+        let server = Arc::new(open().during("adopting the page-fault handler")?);
+        server.jail.start(server.control.catch_up(PageCommand::Mark)).await?;
+        tokio::spawn(watch(Arc::downgrade(&server), patience));
+        Ok(Pager(server))
+    }
 }
 
 impl Pager {
@@ -47,6 +68,10 @@ impl Pager {
         server.jail.start(server.ask(PageCommand::Ping)).await?;
         tokio::spawn(watch(Arc::downgrade(&server), restore.patience));
         Ok(Self(server))
+    }
+
+    pub(crate) fn keep(&self, files: &mut Parcel) -> io::Result<KeptPager> {
+        Ok(KeptPager { jail: self.0.jail.keep(files)?, control: files.add(&self.0.control)? })
     }
 
     /// Ties its life and its VM's together.

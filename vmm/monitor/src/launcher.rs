@@ -11,7 +11,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal, WaitOptions, pidfd_send_signal, waitpid};
 use warmfork_control::Channel;
-use warmfork_control::launcher::{Event, Launch, Program, Setup, Walls};
+use warmfork_control::launcher::{Event, Launch, Order, Program, Setup, Walls};
 
 use crate::cgroup::Cgroup;
 use crate::jail;
@@ -20,6 +20,8 @@ use crate::shared_mount::SharedMount;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 /// In the epoll set, a jail's key is its pid, which is never this.
 const REQUESTS: u64 = 0;
+/// Added to a jail's key, for the end of its channel.
+const ABANDONED: u64 = 1 << 32;
 
 struct Launcher {
     directory: PathBuf,
@@ -44,7 +46,7 @@ pub fn serve(requests: &Channel) -> Result<()> {
         // SAFETY: ignoring a signal installs no code.
         unsafe { libc::signal(signal, libc::SIG_IGN) };
     }
-    let Some((setup, _)) = requests.receive::<Setup>()? else { return Ok(()) };
+    let Some((setup, _claim)) = requests.receive::<Setup>()? else { return Ok(()) };
     let mut launcher = Launcher {
         directory: setup.directory.into(),
         cgroup: setup.cgroup.map(Into::into),
@@ -61,19 +63,32 @@ impl Launcher {
     fn run(&mut self, requests: &Channel) -> Result<()> {
         epoll::add(&self.epoll, requests, EventData::new_u64(REQUESTS), EventFlags::IN)?;
         let mut ready = [epoll::Event { flags: EventFlags::empty(), data: EventData::new_u64(0) }];
-        loop {
+        let mut has_controller = true;
+        while has_controller || !self.jails.is_empty() {
             retry_on_intr(|| epoll::wait(&self.epoll, &mut ready[..], None))?;
-            if let Some(pid) = Pid::from_raw(ready[0].data.u64() as i32) {
-                self.reap(pid);
+            let key = ready[0].data.u64();
+            if let Some(pid) = Pid::from_raw(key as i32) {
+                if key & ABANDONED == 0 {
+                    self.reap(pid)
+                } else {
+                    self.kill(pid)
+                }
                 continue;
             }
-            match requests.receive::<Launch>() {
-                Ok(None) => return Ok(()),
-                Ok(Some((launch, files))) => self.launch(&launch, files),
+            match requests.receive() {
+                Ok(None) => {
+                    has_controller = false;
+                    epoll::delete(&self.epoll, requests)?;
+                    // Whoever reads the controller's log would wait for its end.
+                    rustix::stdio::dup2_stderr(rustix::stdio::stdout())?;
+                }
+                Ok(Some((Order::End, _))) => break,
+                Ok(Some((Order::Launch(launch), files))) => self.launch(&launch, files),
                 // The request's channel is closed with it, which fails that launch alone.
                 Err(error) => eprintln!("warmfork-monitor: {error}"),
             }
         }
+        Ok(())
     }
 
     fn launch(&mut self, launch: &Launch, mut files: Vec<OwnedFd>) {
@@ -82,8 +97,9 @@ impl Launcher {
         match self.start(launch, &events, files) {
             Ok((pid, pidfd, cgroup, mount)) => {
                 let started = Event::Started { pid: pid.as_raw_nonzero().get() as u32 };
-                let key = EventData::new_u64(pid.as_raw_nonzero().get() as u64);
-                let watched = epoll::add(&self.epoll, &pidfd, key, EventFlags::IN).is_ok()
+                let key = |extra| EventData::new_u64(pid.as_raw_nonzero().get() as u64 + extra);
+                let watched = epoll::add(&self.epoll, &pidfd, key(0), EventFlags::IN).is_ok()
+                    && epoll::add(&self.epoll, &events, key(ABANDONED), EventFlags::HUP).is_ok()
                     && events.send(&started, &[pidfd.as_fd()]).is_ok();
                 self.jails.insert(pid, Jail { pidfd, events, directory, cgroup, mount });
                 if !watched {
@@ -122,11 +138,17 @@ impl Launcher {
         Ok((pid, pidfd, cgroup, mount))
     }
 
+    fn kill(&self, pid: Pid) {
+        let Some(jail) = self.jails.get(&pid) else { return };
+        let _ = epoll::delete(&self.epoll, &jail.events);
+        let _ = pidfd_send_signal(&jail.pidfd, Signal::KILL);
+    }
+
     fn reap(&mut self, pid: Pid) {
+        self.kill(pid);
         let Some(jail) = self.jails.remove(&pid) else { return };
         // A jail that is still starting shares our descriptors, so closing would not unwatch it.
         let _ = epoll::delete(&self.epoll, &jail.pidfd);
-        let _ = pidfd_send_signal(&jail.pidfd, Signal::KILL);
         let status = retry_on_intr(|| waitpid(Some(pid), WaitOptions::empty())).ok().flatten();
         let exited = Event::Exited {
             wait_status: status.map_or(libc::SIGKILL, |(_, status)| status.as_raw()),
@@ -139,9 +161,7 @@ impl Launcher {
     }
 
     fn clear_away(mut self) {
-        for jail in self.jails.values() {
-            let _ = pidfd_send_signal(&jail.pidfd, Signal::KILL);
-        }
+        self.jails.keys().for_each(|pid| self.kill(*pid));
         for pid in self.jails.keys().copied().collect::<Vec<_>>() {
             self.reap(pid);
         }

@@ -48,9 +48,23 @@ pub struct Devices {
     pub stderr: Unnamed,
     pub status: Unnamed,
     pub console: Unnamed,
+    job: Unnamed,
+}
+
+/// These outlast a cut of the power.
+pub struct Disks {
     ext4: Unnamed,
     xfs: Unnamed,
-    job: Unnamed,
+}
+
+impl Disks {
+    pub fn new() -> Result<Self> {
+        let lazily = "lazy_itable_init,lazy_journal_init,nodiscard";
+        Ok(Self {
+            ext4: scratch_disk("mkfs.ext4", &["-m0", "-E", lazily])?,
+            xfs: scratch_disk("mkfs.xfs", &["-K", "-m", "reflink=1"])?,
+        })
+    }
 }
 
 impl Devices {
@@ -60,20 +74,23 @@ impl Devices {
         ensure!(job.len() <= JOB_BYTES, "the command is too long for the lab");
         let job = Unnamed::holding(&job)?;
         job.0.set_len(JOB_BYTES as u64)?;
-        let lazily = "lazy_itable_init,lazy_journal_init,nodiscard";
         Ok(Self {
             stdout: Unnamed::holding(&[])?,
             stderr: Unnamed::holding(&[])?,
             status: Unnamed::holding(&[])?,
             console: Unnamed::holding(&[])?,
-            ext4: scratch_disk("mkfs.ext4", &["-m0", "-E", lazily])?,
-            xfs: scratch_disk("mkfs.xfs", &["-K", "-m", "reflink=1"])?,
             job,
         })
     }
 
     /// `init.sh` knows the disks by their order.
-    pub fn attach(&self, qemu: &mut Command, image_disk: &Path, results: &Path) -> Result<()> {
+    pub fn attach(
+        &self,
+        qemu: &mut Command,
+        disks: &Disks,
+        image_disk: &Path,
+        results: &Path,
+    ) -> Result<()> {
         qemu.args(["-serial", &format!("file:{}", self.console.path())]);
         // Without ioeventfd a write has reached its file when it returns, so the status comes last.
         qemu.args(["-device", "virtio-serial-pci,max_ports=4,ioeventfd=off"]);
@@ -84,8 +101,8 @@ impl Devices {
             qemu.args(["-device", &format!("virtserialport,chardev={name},name={name}")]);
         }
         for disk in [
-            format!("discard=unmap,file={}", self.ext4.path()),
-            format!("discard=unmap,file={}", self.xfs.path()),
+            format!("discard=unmap,file={}", disks.ext4.path()),
+            format!("discard=unmap,file={}", disks.xfs.path()),
             format!("readonly=on,file={}", option_value(image_disk)?),
             format!("readonly=on,file={}", self.job.path()),
         ] {

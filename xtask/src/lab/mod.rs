@@ -18,7 +18,7 @@ mod qemu;
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
@@ -190,17 +190,26 @@ impl Lab {
             kernel: &self.kernel.elf(),
             initramfs: &self.kernel.initramfs()?,
             image_disk: &self.guest_files.image_disk()?,
+            disks: &devices::Disks::new()?,
             results: &self.results,
         };
         let limit = time_limit()?;
         let _lock = lock::acquire()?;
         let booted = machine.booted()?;
 
-        let now = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
-        self.job.step(["sh", "-c", &format!("date -s @{now} >/dev/null")]);
-        // Through env(1), or busybox would run its own applet of the command's name.
-        let words = [OsStr::new("/usr/bin/env")].into_iter().chain(command.iter().map(W::as_ref));
-        machine.resume(&booted, &self.job.exec(words), limit)
+        let start = Instant::now();
+        loop {
+            let (mut job, now) = (self.job.clone(), SystemTime::UNIX_EPOCH.elapsed()?.as_secs());
+            job.step(["sh", "-c", &format!("date -s @{now} >/dev/null")]);
+            // Through env(1), or busybox would run its own applet of the command's name.
+            let words =
+                [OsStr::new("/usr/bin/env")].into_iter().chain(command.iter().map(W::as_ref));
+            let left = limit.map(|limit| limit.saturating_sub(start.elapsed()));
+            match machine.resume(&booted, &job.exec(words), left)? {
+                Some(status) => return Ok(status),
+                None => say!("the lab's power was cut, and its command starts again"),
+            }
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::devices::{self, Devices, Unnamed};
+use super::devices::{self, Devices, Disks, Unnamed};
 use super::{Hardware, prepared};
 use crate::machine::program;
 use crate::process::Run;
@@ -29,6 +29,8 @@ const SAVE: &str = "migrate_set_parameter max-bandwidth 10G\nmigrate \"exec:cat 
 const NUDGE: &[u8] = b"sendkey shift\n";
 const NUDGE_PERIOD: Duration = Duration::from_millis(250);
 
+/// In place of a status, this has the emulator killed.
+const CUT: &str = "cut";
 /// The status that timeout(1) gives.
 const TIMED_OUT: u8 = 124;
 const BOOT_LIMIT: Duration = Duration::from_secs(600);
@@ -40,6 +42,7 @@ pub struct Machine<'a> {
     pub kernel: &'a Path,
     pub initramfs: &'a [u8],
     pub image_disk: &'a Path,
+    pub disks: &'a Disks,
     pub results: &'a Path,
 }
 
@@ -56,8 +59,8 @@ impl Machine<'_> {
         prepared::folder("booted", (software, hardware), |folder| self.boot_and_save(folder))
     }
 
-    /// Passes on the job's output, and gives its exit status.
-    pub fn resume(&self, booted: &Path, job: &[u8], limit: Option<Duration>) -> Result<u8> {
+    /// Passes on the job's output, and gives its exit status, or `None` if it had the power cut.
+    pub fn resume(&self, booted: &Path, job: &[u8], limit: Option<Duration>) -> Result<Option<u8>> {
         let start = Instant::now();
         let mut emulator = self.start(booted, job, |qemu| {
             qemu.args(["-incoming", "exec:cat state", "-monitor", "stdio"]);
@@ -73,12 +76,15 @@ impl Machine<'_> {
             devices.stdout.relay(io::stdout()).context("cannot pass on the lab's output")?;
             devices.stderr.relay(io::stderr()).context("cannot pass on the lab's output")?;
             if let Some(code) = String::from_utf8_lossy(&status).strip_suffix('\n') {
-                return code.parse().with_context(|| format!("the lab gave the status {code:?}"));
+                return (code != CUT)
+                    .then(|| code.parse())
+                    .transpose()
+                    .with_context(|| format!("the lab gave the status {code:?}"));
             }
             running?;
-            if let Some(limit) = limit.filter(|&limit| start.elapsed() > limit) {
-                say!("the lab was stopped at its time limit of {} s", limit.as_secs());
-                return Ok(TIMED_OUT);
+            if limit.is_some_and(|limit| start.elapsed() > limit) {
+                say!("the lab was stopped at its time limit");
+                return Ok(Some(TIMED_OUT));
             }
             // On the virtual clock the CPU's own thread runs the timers, and keys would be counted.
             if !self.hardware.virtual_clock && nudged.elapsed() >= NUDGE_PERIOD {
@@ -128,7 +134,7 @@ impl Machine<'_> {
         let mut qemu = program(QEMU)?;
         qemu.args(devices::board(self.hardware)).arg("-kernel").arg(self.kernel);
         qemu.args(["-initrd", &initramfs.path(), "-append", KERNEL_ARGUMENTS]);
-        devices.attach(&mut qemu, self.image_disk, self.results)?;
+        devices.attach(&mut qemu, self.disks, self.image_disk, self.results)?;
         let process = adjust(&mut qemu).current_dir(folder).die_with_us().spawn();
         let process = process.context("cannot start QEMU")?;
         Ok(Emulator { process, devices, console: Vec::new(), _initramfs: initramfs })

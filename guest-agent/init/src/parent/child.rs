@@ -32,17 +32,17 @@ const MASKED: [&str; 2] = ["proc/cmdline", "proc/keys"];
 const MAX_FILES: u64 = 200_000;
 
 /// Returns the sandbox's pidfd.
-pub(super) fn spawn(forker: &Forker, connection: OwnedFd, memory_bytes: u64) -> Result<OwnedFd> {
+pub(super) fn spawn(forker: &Forker, host: OwnedFd, memory_bytes: u64) -> Result<OwnedFd> {
     if let Some((_, pidfd)) = clone(NAMESPACES).context("making a sandbox's namespaces")? {
         return Ok(pidfd);
     }
-    let Err(error) = run(forker, connection, memory_bytes);
+    let Err(error) = run(forker, host, memory_bytes);
     eprintln!("{error:#}");
     // SAFETY: `_exit` runs nothing of the forker's, whose copy this process is.
     unsafe { libc::_exit(1) }
 }
 
-fn run(forker: &Forker, connection: OwnedFd, memory_bytes: u64) -> Result<Infallible> {
+fn run(forker: &Forker, host: OwnedFd, memory_bytes: u64) -> Result<Infallible> {
     set_child_signal(libc::SIG_DFL);
     let written = build_root(memory_bytes, forker.is_for_build)?;
     if forker.environment.setting.workdir.is_some() {
@@ -68,8 +68,7 @@ fn run(forker: &Forker, connection: OwnedFd, memory_bytes: u64) -> Result<Infall
         fs::write(format!("/proc/{pid}/oom_score_adj"), "1000")?;
     }
     let interpreter = Interpreter::forked(runner, forker.preload.clone(), forker.status.clone());
-    rustix::io::ioctl_fionbio(&connection, true)?;
-    let (host, environment) = (Host::over(Some(connection)), forker.environment.clone());
+    let (host, environment) = (Host::behind(host.into()), forker.environment.clone());
     let mut agent = Agent::new(host, environment, workload, interpreter)?;
     agent.written = written;
 

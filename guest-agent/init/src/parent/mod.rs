@@ -96,9 +96,9 @@ impl Forker {
                     self.configure(setting).map(|()| None)
                 }
                 Order::Warm { preload } => self.warm(preload).map(|()| None),
-                Order::Fork { memory_bytes } => file
-                    .and_then(|connection| child::spawn(&self, connection, memory_bytes))
-                    .map(Some),
+                Order::Fork { memory_bytes } => {
+                    file.and_then(|host| child::spawn(&self, host, memory_bytes)).map(Some)
+                }
                 Order::Layer => match file.and_then(|orders| self.layer(orders)) {
                     Ok(true) => continue,
                     layered => layered.map(|_| None),

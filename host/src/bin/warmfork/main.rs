@@ -2,6 +2,7 @@
 
 mod cli;
 mod door;
+mod fail_point;
 mod mcp;
 mod rest;
 mod text;
@@ -57,10 +58,12 @@ fn main() -> ExitCode {
 fn start_logging(format: LogFormat) {
     let wanted = std::env::var("RUST_LOG").ok().and_then(|filter| filter.parse().ok());
     let filter: Targets = wanted.unwrap_or_else(|| Targets::new().with_default(LevelFilter::INFO));
+    let fail_point = fail_point::from_env();
+    let filter = fail_point.iter().fold(filter, |it, _| it.with_target("step", LevelFilter::TRACE));
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     let lines = match format {
         LogFormat::Text => lines.boxed(),
         LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
     };
-    tracing_subscriber::registry().with(lines).with(filter).init();
+    tracing_subscriber::registry().with(lines).with(fail_point).with(filter).init();
 }

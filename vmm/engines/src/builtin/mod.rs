@@ -1,5 +1,6 @@
 //! Drives our own monitor.
 
+mod kept;
 mod vm;
 
 use std::fs::File;
@@ -14,6 +15,7 @@ use warmfork_control::builtin::{
 use warmfork_control::launcher::Program;
 use warmfork_layers::Stack;
 
+pub(crate) use self::kept::Kept;
 use self::vm::{BuiltinVm, wrong_answer};
 use crate::error::During;
 use crate::jail::{AsyncChannel, Exit, Jail, JailSpec, Jailer, Launch, Verdict};

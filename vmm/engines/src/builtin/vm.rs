@@ -16,7 +16,7 @@ use crate::engine::{await_acceptance, blocking};
 use crate::error::During;
 use crate::jail::{AsyncChannel, Caller, Jail};
 use crate::overlays::Overlays;
-use crate::{Changed, Error, Pager, Targets, Throttle, Vm};
+use crate::{Changed, Error, KeptVm, Pager, Parcel, Targets, Throttle, Vm, adoption};
 
 /// Copying ends when a round leaves no more than this,
 const SETTLED_BYTES: u64 = 1 << 20;
@@ -25,11 +25,11 @@ const MAX_ROUNDS: usize = 8;
 const PIPE_BYTES: usize = 1 << 20;
 const SAVING: &str = "saving the memory";
 
-pub(super) struct BuiltinVm {
+pub(crate) struct BuiltinVm {
     pub jail: Jail,
     pub monitor: Caller,
     pub pager: Option<Pager>,
-    overlays: Overlays,
+    pub overlays: Overlays,
     /// From a save until its export: the state, and the pipe of the last batch.
     saved: Mutex<Option<(File, PipeReader)>>,
 }
@@ -95,6 +95,10 @@ impl Vm for BuiltinVm {
         self.pager.as_ref()
     }
 
+    fn keep(&self, files: &mut Parcel) -> io::Result<KeptVm> {
+        super::Kept::of(self, files).map(adoption::Kept::Builtin).map(KeptVm)
+    }
+
     async fn connect(&self, port: u32) -> Result<UnixStream, Error> {
         let action = "connect to the guest";
         let (near, far) = UnixStream::pair().during(action)?;
@@ -119,12 +123,13 @@ impl Vm for BuiltinVm {
     async fn precopy(&self, targets: &Targets) -> Result<Option<Runs>, Error> {
         self.saved.lock().await.take();
         self.overlays.export_leftovers(&targets.disk).await?;
+        self.overlays.prepare()?;
         self.jail.unless_stopped(self.copy_until_settled(&targets.memory)).await.map(Some)
     }
 
     async fn save(&self) -> Result<Duration, Error> {
         let action = "save the guest";
-        let (state, overlay) = (self.overlays.jailer().scratch_file()?, self.overlays.add()?);
+        let (state, overlay) = (self.overlays.jailer().scratch_file()?, self.overlays.next()?);
         let (reader, writer) = pipe()?;
         self.jail.make_room_for_capture(true);
         let files = [state.as_fd(), overlay.as_fd(), writer.as_fd()];

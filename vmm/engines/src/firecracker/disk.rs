@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 use warmfork_control::Channel;
 use warmfork_control::launcher::DISK_FILE;
@@ -16,17 +17,25 @@ use crate::engine::blocking;
 use crate::error::{During, Error};
 use crate::jail::{AsyncChannel, Caller, Jailer};
 use crate::overlays::Overlays;
+use crate::{Parcel, Place};
 
 const SAVING: &str = "saving the disk";
 
 pub(super) enum Disk {
-    Served(Overlays, Caller),
+    /// With our ends of its server's control channel and lifeline.
+    Served(Overlays, Caller, Arc<UnixStream>),
     Flat(Arc<Mutex<FlatDisk>>, Arc<Jailer>),
 }
 
-/// What a disk server is started with, and our end of its lifeline.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct KeptDisk {
+    overlays: Vec<Place>,
+    control: Place,
+    lifeline: Place,
+}
+
+/// What a disk server is started with.
 pub(super) struct Server {
-    pub lifeline: UnixStream,
     far_lifeline: OwnedFd,
     far_control: Channel,
     overlay: Arc<File>,
@@ -61,18 +70,41 @@ impl Disk {
             let ((control, far_control), lifeline) =
                 (AsyncChannel::pair()?, UnixStream::from_std(near)?);
             io::Result::Ok((
-                control,
-                Server { lifeline, far_lifeline: far.into(), far_control, overlay },
+                Self::Served(overlays, Caller::new(control), lifeline.into()),
+                Some(Server { far_lifeline: far.into(), far_control, overlay }),
             ))
         };
-        let (control, server) = connect().during("making a channel")?;
-        Ok((Self::Served(overlays, Caller::new(control)), Some(server)))
+        connect().during("making a channel")
+    }
+
+    pub fn keep(&self, files: &mut Parcel) -> io::Result<Option<KeptDisk>> {
+        let Self::Served(overlays, control, lifeline) = self else { return Ok(None) };
+        let (control, lifeline) = (files.add(control)?, files.add(lifeline)?);
+        Ok(Some(KeptDisk { overlays: overlays.keep(files)?, control, lifeline }))
+    }
+
+    pub fn adopt(
+        kept: Option<KeptDisk>,
+        files: &Parcel,
+        jailer: &Arc<Jailer>,
+        folder: &Folder,
+        base: Stack,
+    ) -> io::Result<Self> {
+        let Some(kept) = kept else {
+            let flat = FlatDisk::resume(folder.read_file(DISK_FILE)?, base);
+            return Ok(Self::Flat(Arc::new(flat.into()), jailer.clone()));
+        };
+        Ok(Self::Served(
+            Overlays::adopt(jailer, base.size(), &kept.overlays, files)?,
+            Caller::new(AsyncChannel::new(files.copy(kept.control)?)?),
+            UnixStream::from_std(files.copy(kept.lifeline)?)?.into(),
+        ))
     }
 
     /// The file that [`Self::hold`] needs, made ahead of the pause.
     pub fn prepare(&self) -> Result<Arc<File>, Error> {
         match self {
-            Self::Served(overlays, _) => overlays.add(),
+            Self::Served(overlays, ..) => overlays.next(),
             Self::Flat(_, jailer) => jailer.scratch_file().map(Arc::new),
         }
     }
@@ -80,7 +112,7 @@ impl Disk {
     /// Keeps the disk of a paused guest as it is now.
     pub async fn hold(&self, file: Arc<File>) -> Result<(), Error> {
         match self {
-            Self::Served(_, server) => server
+            Self::Served(_, server, _) => server
                 .call::<()>("switch overlays", &DiskCommand::Switch, &[file.as_fd()])
                 .await
                 .map(drop),
@@ -90,7 +122,7 @@ impl Disk {
 
     pub async fn export(&self, target: &Arc<File>) -> Result<Runs, Error> {
         match (self, target.clone()) {
-            (Self::Served(overlays, _), _) => overlays.export(target).await,
+            (Self::Served(overlays, ..), _) => overlays.export(target).await,
             (Self::Flat(flat, _), target) => {
                 with_flat(flat, move |flat| flat.export(&target)).await
             }
@@ -99,7 +131,7 @@ impl Disk {
 
     pub async fn commit(&self, base: Stack) -> Result<(), Error> {
         match self {
-            Self::Served(overlays, server) => {
+            Self::Served(overlays, server, _) => {
                 let files: Vec<_> = base.descriptors().collect();
                 server.call::<()>("rebase the disk", &DiskCommand::Rebase, &files).await?;
                 overlays.commit();

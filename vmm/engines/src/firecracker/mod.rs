@@ -5,6 +5,7 @@ mod binary;
 mod disk;
 mod folder;
 mod handshake;
+mod kept;
 mod rate_limiter;
 mod release;
 mod vm;
@@ -22,6 +23,7 @@ use warmfork_layers::Stack;
 
 use self::disk::Disk;
 use self::folder::Folder;
+pub(crate) use self::kept::Kept;
 use self::vm::FirecrackerVm;
 use crate::error::During;
 use crate::jail::{Exit, JailSpec, Jailer, Launch, Verdict};
@@ -70,9 +72,6 @@ impl Firecracker {
         let log = Some(folder.make_pipe(LOG_PIPE).during("making Firecracker's log")?);
         let jail = self.jailer.launch(Launch { spec, program, files: &files, log, judge }).await?;
         folder.leave_to_launcher();
-        if let Some(server) = server {
-            jail.depend_on("disk server", server.lifeline);
-        }
         Ok(FirecrackerVm::new(jail, folder, disk))
     }
 
@@ -139,8 +138,7 @@ impl Engine for Firecracker {
             let file = restore.memory.as_file(&self.jailer).await?;
             let saved = Some((state, Memory::File(file.path().into())));
             let mut vm = self.launch(&spec, folder, saved, &restore.disk).await?;
-            file.server().inspect(|server| vm.jail.depend_on_jail("memory server", server));
-            vm.memory_file = Some(file);
+            vm.depend_on_memory(Some(file));
             vm.jail.start(vm.configure(&load("File", MEMORY_FILE))).await?;
             return Ok(Box::new(vm));
         }

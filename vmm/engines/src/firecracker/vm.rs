@@ -4,6 +4,7 @@
 //! which pages were dirty. So the file stays until it is committed, and a later diff goes into it.
 
 use std::fs::File;
+use std::io;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -23,7 +24,7 @@ use crate::engine::{await_acceptance, blocking};
 use crate::error::During;
 use crate::jail::Jail;
 use crate::memory::MemoryFile;
-use crate::{Changed, Error, Pager, Targets, Throttle, Vm};
+use crate::{Changed, Error, KeptVm, Pager, Parcel, Targets, Throttle, Vm, adoption};
 
 const LISTENING_LINE: &str = "Listening on API socket";
 /// How often to try the API socket of a release that words the line above differently.
@@ -31,13 +32,13 @@ const LISTENING_FALLBACK: Duration = Duration::from_millis(250);
 const SAVED_STATE: &str = "state";
 const SAVED_MEMORY: &str = "memory";
 
-pub(super) struct FirecrackerVm {
+pub(crate) struct FirecrackerVm {
     pub jail: Jail,
     pub pager: Option<Pager>,
     /// Held for as long as it is mapped.
     pub memory_file: Option<Arc<MemoryFile>>,
-    folder: Folder,
-    disk: Disk,
+    pub(super) folder: Folder,
+    pub(super) disk: Disk,
     /// Whether it can take diffs: their pages are known only by the holes between them.
     takes_diffs: OnceLock<bool>,
     /// Locked during a save, which lifts them for a moment.
@@ -45,9 +46,25 @@ pub(super) struct FirecrackerVm {
 }
 
 impl FirecrackerVm {
-    pub fn new(jail: Jail, folder: Folder, disk: Disk) -> Self {
+    pub(super) fn new(jail: Jail, folder: Folder, disk: Disk) -> Self {
+        if let Disk::Served(.., lifeline) = &disk {
+            jail.depend_on("disk server", lifeline.clone());
+        }
         let (pager, memory_file, takes_diffs, disk_rates) = Default::default();
         Self { jail, pager, memory_file, folder, disk, takes_diffs, disk_rates }
+    }
+
+    pub fn depend_on_memory(&mut self, file: Option<Arc<MemoryFile>>) {
+        if let Some(server) = file.as_ref().and_then(|file| file.server()) {
+            self.jail.depend_on_jail("memory server", server);
+        }
+        self.memory_file = file;
+    }
+
+    /// It waits for a save that is under way, and does nothing to a guest that runs.
+    pub async fn resume(&self) -> Result<(), Error> {
+        let resumed = json!({"state": "Resumed"});
+        api::call(&mut self.api().await?, "resume the guest", "PATCH", "/vm", &resumed).await
     }
 
     /// Makes the first calls.
@@ -97,6 +114,7 @@ impl FirecrackerVm {
 
         let stopped = Instant::now();
         api::call(&mut socket, "pause the guest", "PATCH", "/vm", &paused).await?;
+        tracing::trace!(target: "step", step = "capture.paused");
         let saved = self.save_unlimited(&mut socket, &request, *rates).await;
         let held = if saved.is_ok() { self.disk.hold(disk_file).await } else { Ok(()) };
         let resume = api::call(&mut socket, "resume the guest", "PATCH", "/vm", &resumed).await;
@@ -150,6 +168,10 @@ impl Vm for FirecrackerVm {
         self.pager.as_ref()
     }
 
+    fn keep(&self, files: &mut Parcel) -> io::Result<KeptVm> {
+        super::Kept::of(self, files).map(adoption::Kept::Firecracker).map(KeptVm)
+    }
+
     async fn connect(&self, port: u32) -> Result<UnixStream, Error> {
         let connect = async {
             let mut stream = self.folder.connect(VSOCK_SOCKET).await?;
@@ -179,8 +201,9 @@ impl Vm for FirecrackerVm {
 
     async fn precopy(&self, targets: &Targets) -> Result<Option<Runs>, Error> {
         // If there is still no room for what a failed capture left, the guest is spared a pause.
-        if let Disk::Served(overlays, _) = &self.disk {
+        if let Disk::Served(overlays, ..) = &self.disk {
             overlays.export_leftovers(&targets.disk).await?;
+            overlays.prepare()?;
         }
         if self.spill().is_ok_and(|spill| spill.read_file(SAVED_MEMORY).is_ok()) {
             self.export_memory(&targets.memory).await?;

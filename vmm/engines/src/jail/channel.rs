@@ -19,9 +19,13 @@ impl AsyncChannel {
     /// Our end, and a blocking end for another process.
     pub fn pair() -> io::Result<(Self, Channel)> {
         let (near, far) = Channel::pair()?;
-        rustix::io::ioctl_fionbio(&near, true)?;
+        Ok((Self::new(near)?, far))
+    }
+
+    pub fn new(channel: Channel) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&channel, true)?;
         // SAFETY: a `Channel` owns its descriptor, and never replaces it.
-        Ok((Self(unsafe { AsyncFd::register(near) }?), far))
+        Ok(Self(unsafe { AsyncFd::register(channel) }?))
     }
 
     pub async fn send<T: Serialize>(
@@ -36,9 +40,9 @@ impl AsyncChannel {
         self.0.async_io(Interest::READABLE, Channel::receive).await
     }
 
-    /// Tells the other end that nothing more will come.
-    pub fn hang_up(&self) {
-        let _ = rustix::net::shutdown(self.0.get_ref(), rustix::net::Shutdown::Write);
+    /// For where nothing can be awaited. It fails if the channel is full.
+    pub fn send_now<T: Serialize>(&self, message: &T, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.0.get_ref().send(message, files)
     }
 }
 
@@ -72,6 +76,30 @@ impl Caller {
                 return Ok((answer.map_err(|reason| Error::Refused { action, reason })?, files));
             }
         }
+    }
+
+    /// Skips the answers that an earlier controller left unread.
+    pub(crate) async fn catch_up<T: Serialize + Sync>(
+        &self,
+        mark: fn(String) -> T,
+    ) -> Result<(), Error> {
+        let action = "catching up with a process";
+        // Nor is it the mark of a controller that ended while it did this.
+        let text = format!("{:?}", rustix::time::clock_gettime(rustix::time::ClockId::Boottime));
+        self.channel.send(&mark(text.clone()), &[]).await.during(action)?;
+        loop {
+            let received = self.channel.receive::<Result<(), String>>().await.during(action)?;
+            let (answer, _) = received.ok_or(io::ErrorKind::UnexpectedEof).during(action)?;
+            if answer.is_err_and(|reason| reason == text) {
+                return Ok(());
+            }
+        }
+    }
+}
+
+impl AsFd for Caller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
     }
 }
 

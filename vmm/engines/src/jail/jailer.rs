@@ -55,8 +55,6 @@ pub struct Confinement {
 pub struct Jailer {
     launcher: Launcher,
     directory: PathBuf,
-    /// Locked for as long as the folder is in use.
-    _claim: File,
     cgroup: Option<PathBuf>,
     walls: Walls,
     confinement: Confinement,
@@ -76,11 +74,11 @@ impl Jailer {
             fs::write(directory.join(CGROUP_NOTE), cgroup.as_os_str().as_bytes())
                 .during("writing to the jails' folder")?;
         }
-        let launcher = Launcher::new(monitor, directory.clone(), cgroup.clone());
+        let launcher = Launcher::new(monitor, (directory.clone(), claim), cgroup.clone());
 
         let is_root = rustix::process::geteuid().is_root();
         let walls = if is_root { Walls::OwnUid } else { Walls::UserNamespace };
-        let mut jailer = Self { launcher, directory, _claim: claim, cgroup, walls, confinement };
+        let mut jailer = Self { launcher, directory, cgroup, walls, confinement };
         if let Err(error) = jailer.find_limits().await {
             jailer.shut_down().await;
             return Err(error);
@@ -120,11 +118,17 @@ impl Jailer {
         };
         let ours = [events_writer.as_fd(), console_writer.as_fd(), log_writer.as_fd()];
         let files = [&ours, launch.files].concat();
-        self.launcher.send(&request, &files).await.during("asking the launcher for a jail")?;
+        self.launcher.send(request, &files).await.during("asking the launcher for a jail")?;
         drop(events_writer);
         let cgroup = self.cgroup.as_ref().map(|parent| parent.join(&launch.spec.name));
-        Jail::adopt(events, [console, log], cgroup, launch.spec.memory_limit_bytes, launch.judge)
-            .await
+        Jail::await_start(
+            events,
+            [console, log],
+            cgroup,
+            launch.spec.memory_limit_bytes,
+            launch.judge,
+        )
+        .await
     }
 
     /// Starts one of our own servers, none of which should end by itself.

@@ -9,13 +9,15 @@ use std::process::{Child, Command, Stdio};
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use tokio::sync::Mutex;
-use warmfork_control::launcher::{LAUNCHER_ARGUMENT, Launch, Setup};
+use warmfork_control::launcher::{LAUNCHER_ARGUMENT, Launch, Order, Setup};
 
 use super::{AsyncChannel, cgroups};
 
 pub(super) struct Launcher {
     monitor: &'static [u8],
     directory: PathBuf,
+    /// Locked for as long as the folder is in use, which may be for longer than we are.
+    claim: File,
     cgroup: Option<PathBuf>,
     state: Mutex<State>,
 }
@@ -27,11 +29,15 @@ enum State {
 }
 
 impl Launcher {
-    pub fn new(monitor: &'static [u8], directory: PathBuf, cgroup: Option<PathBuf>) -> Self {
-        Self { monitor, directory, cgroup, state: Mutex::new(State::NotStarted) }
+    pub fn new(
+        monitor: &'static [u8],
+        (directory, claim): (PathBuf, File),
+        cgroup: Option<PathBuf>,
+    ) -> Self {
+        Self { monitor, directory, claim, cgroup, state: Mutex::new(State::NotStarted) }
     }
 
-    pub async fn send(&self, launch: &Launch, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+    pub async fn send(&self, launch: Launch, files: &[BorrowedFd<'_>]) -> io::Result<()> {
         let mut state = self.state.lock().await;
         let is_missing = match &mut *state {
             State::NotStarted => true,
@@ -43,11 +49,11 @@ impl Launcher {
             let (requests, process) = spawn(self.monitor)?;
             let (directory, cgroup) =
                 (self.directory.clone().into(), self.cgroup.clone().map(Into::into));
-            requests.send(&Setup { directory, cgroup }, &[]).await?;
+            requests.send(&Setup { directory, cgroup }, &[self.claim.as_fd()]).await?;
             *state = State::Running(requests, process);
         }
         match &*state {
-            State::Running(requests, _) => requests.send(launch, files).await,
+            State::Running(requests, _) => requests.send(&Order::Launch(launch), files).await,
             _ => Err(io::Error::other("the controller has shut down")),
         }
     }
@@ -71,7 +77,13 @@ impl Drop for Launcher {
 impl State {
     fn end(self) {
         if let Self::Running(requests, mut process) = self {
-            requests.hang_up();
+            // Each order that it reads makes room.
+            while requests
+                .send_now(&Order::End, &[])
+                .is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock)
+            {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
             let _ = process.wait();
         }
     }

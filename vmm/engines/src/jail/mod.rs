@@ -7,6 +7,7 @@ mod launcher;
 mod process;
 mod stop;
 mod transcript;
+mod watcher;
 
 pub use channel::{AsyncChannel, Caller};
 pub(crate) use jailer::Launch;
@@ -15,3 +16,4 @@ pub use launcher::sealed_program;
 pub use process::Jail;
 pub use stop::{Cause, Stop};
 pub(crate) use stop::{Exit, Verdict};
+pub(crate) use watcher::KeptJail;

@@ -1,97 +1,58 @@
-//! One jailed process, watched until it stops.
+//! One jailed process.
 
 use std::fs::File;
 use std::num::NonZeroU32;
 use std::os::fd::OwnedFd;
-use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
-use std::process::ExitStatus;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Signal, pidfd_send_signal};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
-use warmfork_control::launcher::Event;
 
-use super::stop::{Cause, Exit, Stop, Verdict, explain};
-use super::transcript::{Recorder, Transcript};
-use super::{AsyncChannel, cgroups};
+use super::cgroups;
+use super::stop::{Cause, Stop};
+use super::transcript::Transcript;
+use super::watcher::Watcher;
 use crate::engine::blocking;
-use crate::error::{During, Error};
+use crate::error::Error;
 
-/// What Linux prints when it stops for good on a machine that it cannot switch off.
-const HALT_LINES: &[&str] = &["reboot: System halted", "reboot: Power down", "reboot: Power off"];
-const CONSOLE_LINES: usize = 25;
+pub(super) const CONSOLE_LINES: usize = 25;
 /// How long a monitor's exit may trail the broken socket that it leaves.
 const EXIT_LAG: Duration = Duration::from_secs(2);
 
 /// A running monitor. Dropping it kills the process.
 #[derive(Debug)]
 pub struct Jail {
-    pid: u32,
-    killer: Arc<Killer>,
-    cgroup: Option<PathBuf>,
-    memory_limit_bytes: Option<u64>,
-    console: Transcript,
+    pub(super) pid: u32,
+    pub(super) killer: Arc<Killer>,
+    pub(super) cgroup: Option<PathBuf>,
+    pub(super) memory_limit_bytes: Option<u64>,
+    pub(super) console: Transcript,
     pub(crate) log: Transcript,
-    stop: watch::Receiver<Option<Stop>>,
+    pub(super) stop: watch::Receiver<Option<Stop>>,
+    pub(super) watcher: Weak<Watcher>,
 }
 
 #[derive(Debug)]
-struct Killer {
-    pidfd: OwnedFd,
-    cause: OnceLock<Cause>,
+pub(super) struct Killer {
+    pub pidfd: OwnedFd,
+    pub cause: OnceLock<Cause>,
 }
 
 impl Killer {
-    fn kill(&self, cause: Cause) {
+    pub fn kill(&self, cause: Cause) {
         let _ = self.cause.set(cause);
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
     }
 }
 
 impl Jail {
-    /// Waits for the launcher to start the process, and then watches it.
-    pub(super) async fn adopt(
-        events: AsyncChannel,
-        [console, log]: [OwnedFd; 2],
-        cgroup: Option<PathBuf>,
-        memory_limit_bytes: Option<u64>,
-        judge: fn(&Exit) -> Verdict,
-    ) -> Result<Self, Error> {
-        let (console_recorder, console) = Recorder::new(console).during("watching the console")?;
-        let (log_recorder, log) = Recorder::new(log).during("watching the monitor's log")?;
-        // A jail that fails at once may be heard before the launcher is.
-        let mut failure = None;
-        let (pid, pidfd) = loop {
-            match events.receive().await.during("hearing from the launcher")? {
-                Some((Event::Started { pid }, mut files)) if !files.is_empty() => {
-                    break (pid, files.remove(0));
-                }
-                Some((Event::Failed(reason), _)) => failure = Some(reason),
-                _ => return Err(Error::Jail(failure.unwrap_or("the launcher is gone".into()))),
-            }
-        };
-        let killer = Arc::new(Killer { pidfd, cause: OnceLock::new() });
-        let (announce, stop) = watch::channel(None);
-        let watcher = Watcher {
-            events,
-            killer: killer.clone(),
-            console: console.clone(),
-            log: log.clone(),
-            judge,
-        };
-        tokio::spawn(async move {
-            let stop = watcher.watch([console_recorder, log_recorder], failure).await;
-            announce.send_replace(Some(stop));
-        });
-        Ok(Self { pid, killer, cgroup, memory_limit_bytes, console, log, stop })
-    }
-
     pub fn pid(&self) -> u32 {
         self.pid
     }
@@ -101,19 +62,23 @@ impl Jail {
     }
 
     /// Ends the VM when a process that serves it closes `lifeline`, or writes a reason to it.
-    /// Our end closes only after the kill, which a server can wait for.
+    /// Our end is shut only after the kill, which a server can wait for.
     /// The guest would otherwise see I/O errors, and its code would be blamed for them.
-    pub(crate) fn depend_on(&self, server: &'static str, mut lifeline: UnixStream) {
+    pub(crate) fn depend_on(&self, server: &'static str, lifeline: Arc<UnixStream>) {
         let (killer, pid) = (self.killer.clone(), self.pid);
         tokio::spawn(async move {
-            let mut reason = String::new();
-            let _ = BufReader::with_capacity(256, (&mut lifeline).take(256))
-                .read_line(&mut reason)
-                .await;
+            let mut line = Vec::with_capacity(256);
+            while line.len() < line.capacity() && !line.contains(&b'\n') {
+                let read = || Ok(rustix::io::read(&*lifeline, spare_capacity(&mut line))?);
+                let Ok(1..) = lifeline.async_io(Interest::READABLE, read).await else { break };
+            }
+            let reason = String::from_utf8_lossy(&line);
             // A server also ends with its monitor, whose own cause then stands.
             if !is_exiting(pid) {
                 killer.kill(Cause::Lost(format!("the {server} stopped{}", reason.trim_end())));
             }
+            // Closing it would not do, while there are copies.
+            let _ = rustix::net::shutdown(&*lifeline, rustix::net::Shutdown::Both);
         });
     }
 
@@ -273,7 +238,7 @@ impl Drop for Jail {
 
 async fn await_stop(mut stop: watch::Receiver<Option<Stop>>) -> Stop {
     let stop = stop.wait_for(Option::is_some).await.ok().and_then(|stop| stop.clone());
-    stop.unwrap_or(Stop { cause: Cause::Killed, console: String::new(), cpu_time: Duration::ZERO })
+    stop.unwrap_or(Cause::Killed.into())
 }
 
 fn is_exiting(pid: u32) -> bool {
@@ -281,60 +246,4 @@ fn is_exiting(pid: u32) -> bool {
     let flags =
         stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(6)?.parse().ok());
     flags.is_none_or(|flags: i32| flags & libc::PF_EXITING != 0)
-}
-
-struct Watcher {
-    events: AsyncChannel,
-    killer: Arc<Killer>,
-    console: Transcript,
-    log: Transcript,
-    judge: fn(&Exit) -> Verdict,
-}
-
-impl Watcher {
-    async fn watch(self, recorders: [Recorder; 2], mut failure: Option<String>) -> Stop {
-        let end_on_halt = async {
-            self.console.wait_for(HALT_LINES).await;
-            self.killer.kill(Cause::GuestShutDown);
-            std::future::pending().await
-        };
-        let exited = async {
-            loop {
-                match self.events.receive().await {
-                    Ok(Some((Event::Failed(reason), _))) => failure = Some(reason),
-                    Ok(Some((event, _))) => return Some(event),
-                    Ok(None) | Err(_) => return None,
-                }
-            }
-        };
-        let event = tokio::select! {
-            event = exited => event,
-            never = recorders[0].record() => match never {},
-            never = recorders[1].record() => match never {},
-            never = end_on_halt => never,
-        };
-        let (cause, cpu_micros) = match event {
-            Some(Event::Exited { wait_status, hit_memory_limit, cpu_micros }) => {
-                recorders.iter().for_each(Recorder::finish);
-                let cause = match (failure, self.killer.cause.get()) {
-                    _ if hit_memory_limit => Cause::OutOfMemory,
-                    (Some(reason), _) => Cause::Lost(Error::Jail(reason).to_string()),
-                    (None, Some(cause)) => cause.clone(),
-                    (None, None) => explain(
-                        ExitStatus::from_raw(wait_status),
-                        self.judge,
-                        &self.console,
-                        &self.log,
-                    ),
-                };
-                (cause, cpu_micros)
-            }
-            _ => {
-                self.killer.kill(Cause::Killed);
-                (Cause::Lost("the launcher is gone, and its monitors with it".into()), 0)
-            }
-        };
-        let console = self.console.last_lines(CONSOLE_LINES);
-        Stop { cause, console, cpu_time: Duration::from_micros(cpu_micros) }
-    }
 }

@@ -5,11 +5,14 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::transcript::Transcript;
 
 const PANIC_LINE: &str = "Kernel panic";
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Cause {
     /// [`super::Jail::kill`] was called.
     Killed,
@@ -21,13 +24,19 @@ pub enum Cause {
     Lost(String),
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Stop {
     pub cause: Cause,
     /// The console's last lines.
     pub console: String,
     /// All that the VM used, or zero where it had no cgroup.
     pub cpu_time: Duration,
+}
+
+impl From<Cause> for Stop {
+    fn from(cause: Cause) -> Self {
+        Self { cause, console: String::new(), cpu_time: Duration::ZERO }
+    }
 }
 
 impl fmt::Display for Stop {

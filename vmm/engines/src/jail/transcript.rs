@@ -48,6 +48,7 @@ impl From<&str> for Transcript {
     }
 }
 
+#[derive(Debug)]
 pub(super) struct Recorder {
     pipe: AsyncFd<OwnedFd>,
     kept: watch::Sender<Vec<u8>>,
@@ -60,6 +61,10 @@ impl Recorder {
         // SAFETY: an `OwnedFd` stays open, and the same, until it is dropped.
         let pipe = unsafe { AsyncFd::register_with_interest(pipe, Interest::READABLE) }?;
         Ok((Self { pipe, kept }, Transcript(transcript)))
+    }
+
+    pub fn pipe(&self) -> &OwnedFd {
+        self.pipe.get_ref()
     }
 
     /// Records until cancelled.

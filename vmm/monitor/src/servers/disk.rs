@@ -53,6 +53,7 @@ fn obey(control: &Channel, disk: &Mutex<CowDisk>) -> io::Result<()> {
             DiskCommand::Rebase => {
                 Stack::receive(&mut files).and_then(|base| lock(disk).rebase(base))
             }
+            DiskCommand::Mark(text) => Err(io::Error::other(text)),
         };
         control.send(&done.map_err(|error| error.to_string()), &[])?;
     }

@@ -54,12 +54,13 @@ impl Server<'_> {
                 [PollFd::new(control, PollFlags::IN), PollFd::new(&self.faults, PollFlags::IN)];
             retry_on_intr(|| poll(&mut polled, None))?;
             if !polled[0].revents().is_empty() {
-                let pages: &[u32] = match control.receive()? {
+                let answer: Result<&[u32], String> = match control.receive()? {
                     None => return Ok(()),
-                    Some((PageCommand::Ping, _)) => &[],
-                    Some((PageCommand::Touched, _)) => &self.touched,
+                    Some((PageCommand::Ping, _)) => Ok(&[]),
+                    Some((PageCommand::Touched, _)) => Ok(&self.touched),
+                    Some((PageCommand::Mark(text), _)) => Err(text),
                 };
-                control.send(&Ok::<_, String>(pages), &[])?;
+                control.send(&answer, &[])?;
             }
             self.read_event()?;
         }

@@ -55,7 +55,7 @@ impl Arguments {
                 StreamableHttpService::new(move || Ok(server.clone()), sessions, settings);
             let routes = axum::Router::new().route_service("/mcp", service);
             let door = Door { hosts, access, audit: AuditLog::open(&audit_path)?, patience };
-            listener.serve(None, (door, routes), Signals::catch()?).await.map(|()| 0)
+            listener.serve(None, (door, routes), Signals::catch()?.follow(|| ())).await.map(|()| 0)
         };
         if self.daemon.is_named() {
             return serve(Server::Remote(self.daemon.into())).await;

@@ -77,6 +77,9 @@ pub struct Arguments {
     /// Refuse new work with less free in the data folder [default: 2%, at most 2048]
     #[arg(long, env = "WARMFORK_MIN_FREE_DISK_MIB", value_name = "MIB")]
     min_free_disk_mib: Option<u64>,
+    /// How long sandboxes wait for the next daemon after SIGTERM or a crash. SIGINT ends them
+    #[arg(long, env = "WARMFORK_KEEP_SECS", default_value = "3600", value_name = "SECONDS")]
+    keep_secs: u64,
     /// forkd's, which warmfork has no need of
     #[arg(long, hide = true)]
     prewarm_scratch_dir: Option<PathBuf>,
@@ -99,6 +102,7 @@ impl Arguments {
             (self.expose_address, Duration::from_secs(self.queue_secs));
         (config.memory_budget_mib, config.min_free_memory_mib, config.min_free_disk_mib) =
             (self.memory_budget_mib, self.min_free_memory_mib, self.min_free_disk_mib);
+        config.keep_time = Some(Duration::from_secs(self.keep_secs));
         let signals = Signals::catch()?;
         let controller = Controller::start(config).await?;
         if let Err(reason) = controller.check_microvm() {
@@ -111,6 +115,8 @@ impl Arguments {
             serves_forkd_agents: self.agent_listener,
         };
         let tenants = Tenants::new(controller.clone(), options, access.clone());
+        let leaving = tenants.clone();
+        let stopping = signals.follow(move || leaving.expect_successor());
         let serve = async {
             let audit = AuditLog::open(&audit_path)?;
             for (tag, min, max) in &self.pool {
@@ -118,11 +124,18 @@ impl Arguments {
                 set.with_context(|| format!("cannot keep a pool of {tag}"))?;
             }
             let door = Door { hosts: self.bind.hosts(self.allow_host), access, audit, patience };
-            listener.serve(tls, (door, tenants.start().await?), signals).await
+            let routes = tenants.start().await?;
+            listener.serve(tls, (door, routes), stopping.clone()).await
         };
         let served = serve.await;
-        tenants.shut_down().await;
-        served.map(|()| 0)
+        if stopping.borrow().is_interrupted {
+            tenants.stop(Controller::shut_down).await;
+            return served.map(|()| 0);
+        }
+        // Also after a failure, so that a mistake in an upgrade loses nothing.
+        tenants.stop(Controller::hand_over).await;
+        served.as_ref().err().inspect(|error| crate::text::note(format_args!("{error:#}")));
+        std::process::exit(served.is_err().into())
     }
 }
 

@@ -2,9 +2,20 @@
 
 use anyhow::Result;
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::watch;
 use warmfork::{Config, Controller};
 
-/// SIGHUP is left alone, so that `nohup` works. If it kills us, the launcher clears up.
+/// The status for SIGINT.
+const INTERRUPTED: u8 = 130;
+
+#[derive(Clone, Copy, Default)]
+pub struct Stopping {
+    pub signals: u8,
+    /// Whether the first was SIGINT.
+    pub is_interrupted: bool,
+}
+
+/// SIGHUP is left alone, so that `nohup` works. If it kills us, that is as any other kill.
 pub struct Signals {
     interrupt: Signal,
     terminate: Signal,
@@ -25,6 +36,20 @@ impl Signals {
             _ = self.terminate.recv() => SignalKind::terminate(),
         };
         128 + kind.as_raw_value() as u8
+    }
+
+    /// For a server: the first signal drains it, and the second stops it.
+    pub fn follow(mut self, on_first: impl FnOnce() + Send + 'static) -> watch::Receiver<Stopping> {
+        let (stage, stopping) = watch::channel(Stopping::default());
+        tokio::spawn(async move {
+            let is_interrupted = self.next().await == INTERRUPTED;
+            on_first();
+            tracing::info!("finishing the requests in flight; signal again to stop at once");
+            stage.send_replace(Stopping { signals: 1, is_interrupted });
+            self.next().await;
+            stage.send_replace(Stopping { signals: 2, is_interrupted });
+        });
+        stopping
     }
 }
 

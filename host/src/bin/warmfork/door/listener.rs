@@ -19,7 +19,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, 
 use tokio::sync::watch;
 
 use super::{Door, Hosts};
-use crate::cli::signals::Signals;
+use crate::cli::signals::Stopping;
 
 const DRAIN_TIME: Duration = Duration::from_secs(30);
 
@@ -127,19 +127,19 @@ fn listen_on_socket(path: &Path) -> Result<Listener> {
 }
 
 impl Listener {
-    /// Serves until a signal comes, and then until the requests in flight have ended.
+    /// Serves until it is stopping, and then until the requests in flight have ended.
     pub async fn serve(
         self,
         tls: Option<RustlsConfig>,
         (door, routes): (Door, Router),
-        signals: Signals,
+        stopping: watch::Receiver<Stopping>,
     ) -> Result<()> {
         let (closing, patience) = (watch::Sender::new(false), door.patience);
         let routes = door.before(routes, closing.subscribe()).into_make_service();
         Ok(match self {
             Self::Unix(listener, file) => {
                 tracing::info!("listening on unix://{}", file.0.display());
-                configure(axum_server::from_unix(listener)?, patience, signals, closing)
+                configure(axum_server::from_unix(listener)?, patience, stopping, closing)
                     .serve(routes)
                     .await
             }
@@ -147,7 +147,7 @@ impl Listener {
                 let scheme = if tls.is_some() { "https" } else { "http" };
                 tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
                 let server =
-                    configure(axum_server::from_tcp(listener)?, patience, signals, closing);
+                    configure(axum_server::from_tcp(listener)?, patience, stopping, closing);
                 let plain = NoDelayAcceptor::new();
                 match tls.map(RustlsAcceptor::new) {
                     Some(tls) => server.acceptor(tls.acceptor(plain)).serve(routes).await,
@@ -161,18 +161,17 @@ impl Listener {
 fn configure<A: axum_server::Address + Send + Sync + 'static>(
     server: Server<A>,
     patience: Duration,
-    mut signals: Signals,
+    mut stopping: watch::Receiver<Stopping>,
     closing: watch::Sender<bool>,
 ) -> Server<A> {
     let handle = Handle::new();
     let mut server = server.http1_only().handle(handle.clone());
     server.http_builder().http1().header_read_timeout(patience);
     tokio::spawn(async move {
-        signals.next().await;
-        tracing::info!("finishing the requests in flight; signal again to stop at once");
+        let _ = stopping.wait_for(|stage| stage.signals >= 1).await;
         handle.graceful_shutdown(Some(DRAIN_TIME));
         closing.send_replace(true);
-        signals.next().await;
+        let _ = stopping.wait_for(|stage| stage.signals >= 2).await;
         handle.shutdown();
     });
     server

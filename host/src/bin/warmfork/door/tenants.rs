@@ -66,9 +66,13 @@ impl Tenants {
         Ok(Router::new().fallback(dispatch).with_state(self.clone()))
     }
 
-    pub async fn shut_down(&self) {
+    pub fn expect_successor(&self) {
+        self.controllers().iter().for_each(Controller::expect_successor);
+    }
+
+    pub async fn stop(&self, how: impl AsyncFn(&Controller)) {
         let _none_starts = self.starting.lock().await;
-        join_all(self.controllers().iter().map(Controller::shut_down)).await;
+        join_all(self.controllers().iter().map(|controller| how(controller))).await;
     }
 
     async fn catch_up(&self) -> Result<()> {

@@ -35,6 +35,10 @@ const ENTRY_BYTES: usize = 1024;
 
 type Stored = (StatusCode, HeaderMap, Bytes);
 
+/// Given to the handler: it stands for the key and the request together.
+#[derive(Clone)]
+pub struct Receipt(pub String);
+
 #[derive(Default)]
 pub struct Replies(Mutex<Ledger>);
 
@@ -62,7 +66,7 @@ pub async fn replay(
     let key = key.filter(|key| (1..=MAX_KEY_BYTES).contains(&key.len())).ok_or_else(|| {
         Failure::invalid(format!("an {HEADER} must have 1 to {MAX_KEY_BYTES} bytes"))
     })?;
-    let (head, body) = whole_body(request).await?;
+    let (mut head, body) = whole_body(request).await?;
     let asked = fingerprint(head.uri.path(), &body);
     let (answer, unanswered) = watch::channel(None);
     let (earlier, mut reply) = replies.lock().enter(&key, asked, unanswered);
@@ -72,6 +76,8 @@ pub async fn replay(
     }
     let is_first = reply.same_channel(&answer.subscribe());
     if is_first {
+        let receipt = blake3::keyed_hash(asked.as_bytes(), key.as_bytes());
+        head.extensions.insert(Receipt(format!("{:.32}", receipt.to_hex())));
         // Its own task, so that the work goes on if the client leaves.
         let work = async move {
             let (head, body) = next.run(Request::from_parts(head, body.into())).await.into_parts();

@@ -37,6 +37,8 @@ struct Daemon {
     controller: Controller,
     branch_slots: Arc<Semaphore>,
     branch_cap: usize,
+    /// What earlier daemons made, for a create that is sent again.
+    made_before: std::collections::HashMap<String, Vec<String>>,
     builds: builds::Builds,
     unanswered: calls::Unanswered,
     serves_old_agent_utilities: bool,
@@ -64,6 +66,7 @@ pub fn router(controller: Controller, options: Options) -> Router {
     LazyLock::force(&fields::DESCRIPTION);
     let branch_cap = options.branch_cap.min(Semaphore::MAX_PERMITS);
     let daemon = Daemon {
+        made_before: sandboxes::receipts(&controller),
         controller,
         branch_slots: Semaphore::new(branch_cap).into(),
         branch_cap,

@@ -32,7 +32,7 @@ pub async fn expose(
     if host_port.is_some() {
         caller.check(Role::Admin, "choosing `host_port`")?;
     }
-    let address = daemon.controller.sandbox(&id?)?.expose(port, host_port)?;
+    let address = daemon.controller.sandbox(&id?)?.expose(port, host_port).await?;
     Ok((StatusCode::CREATED, Json((port, address).into())))
 }
 

@@ -1,9 +1,13 @@
 //! The routes that make sandboxes, describe them and delete them.
 
-use axum::Json;
+use std::collections::HashMap;
+
 use axum::http::{StatusCode, Uri};
+use axum::{Extension, Json};
+use warmfork::{Controller, Fork};
 
 use super::failure::{Body, Name, Reply};
+use super::idempotency::Receipt;
 use super::labels::Selection;
 use super::wire::{ByLabel, CreateSandboxes, ErrorBody, Pong, Sandbox, Usage};
 use super::{Daemon, Shared};
@@ -15,6 +19,17 @@ impl Daemon {
         let address = listen.and_then(|listened| listened.inspect_err(warn).ok());
         Sandbox::new(sandbox.info(), address.map(|address| address.to_string()))
     }
+}
+
+/// The ids of its sandboxes, by their receipts.
+pub fn receipts(controller: &Controller) -> HashMap<String, Vec<String>> {
+    let mut all: HashMap<_, Vec<_>> = HashMap::new();
+    for info in controller.sandboxes().iter().map(warmfork::Sandbox::info) {
+        if let Some(receipt) = info.receipt {
+            all.entry(receipt).or_default().push(info.id);
+        }
+    }
+    all
 }
 
 /// Every sandbox that has these labels, by id.
@@ -31,9 +46,15 @@ pub async fn list(daemon: Shared, uri: Uri) -> Reply<Json<Vec<Sandbox>>> {
     responses((status = 201, body = Vec<Sandbox>), (status = "default", body = ErrorBody)))]
 pub async fn create(
     daemon: Shared,
+    receipt: Option<Extension<Receipt>>,
     request: Body<CreateSandboxes>,
 ) -> Reply<(StatusCode, Json<Vec<Sandbox>>)> {
-    let sandboxes = daemon.controller.fork(request?.0.try_into()?).await?;
+    let (fork, receipt) = (request?.0.try_into()?, receipt.map(|it| it.0.0));
+    let made = receipt.iter().filter_map(|receipt| daemon.made_before.get(receipt)).flatten();
+    let mut sandboxes: Vec<_> = made.filter_map(|id| daemon.controller.sandbox(id).ok()).collect();
+    if sandboxes.is_empty() {
+        sandboxes = daemon.controller.fork(receipt.into_iter().fold(fork, Fork::receipt)).await?;
+    }
     Ok((StatusCode::CREATED, Json(sandboxes.iter().map(|it| daemon.describe(it)).collect())))
 }
 

@@ -12,8 +12,8 @@ pub struct ReadEvents {
     pub follow: bool,
 }
 
-/// Its `event` is `sandbox_` and `created`, `paused`, `resumed`, `rolled_back`, `stopped`, `lost` or
-/// `deleted`; or `snapshot_` and `created` or `deleted`.
+/// Its `event` is `sandbox_` and `created`, `paused`, `resumed`, `rolled_back`, `adopted`, `stopped`,
+/// `lost` or `deleted`; or `snapshot_` and `created` or `deleted`.
 #[derive(Serialize, ToSchema)]
 pub struct Event {
     /// One more than the last, unless some were missed or the daemon has restarted.

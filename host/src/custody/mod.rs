@@ -1,0 +1,146 @@
+//! Sandboxes that outlive their controller.
+//!
+//! Each change to one is told to the [`keeper`], which holds its descriptors, and to the [`roster`],
+//! which outlasts the host. The next controller adopts what the keeper has, and reports the rest of
+//! the roster as lost. Whatever the keeper was never told of ends with this process.
+
+mod adoption;
+mod keeper;
+mod roster;
+mod scribe;
+
+use std::fs::{DirBuilder, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+pub(crate) use adoption::Inheritance;
+use futures_util::future::join_all;
+use tokio::sync::{mpsc, oneshot};
+
+use self::scribe::Task;
+use crate::controller::Core;
+use crate::{Controller, Error, ErrorCode, Sandbox, SandboxState, blocking, lock};
+
+const FOLDER: &str = "keeper";
+/// A predecessor that has been signalled takes a moment to notice.
+const NOTICE_TIME: Duration = Duration::from_millis(500);
+
+pub(crate) struct Custody {
+    /// Locked until it begins to stop. A successor that gets this one waits for the other.
+    serving: Mutex<Option<File>>,
+    /// Locked until it can no longer change a sandbox.
+    owning: File,
+    tasks: mpsc::UnboundedSender<Task>,
+}
+
+/// A change that the keeper has, on its way to the roster.
+pub(crate) struct Recorded(Option<oneshot::Receiver<()>>);
+
+impl Recorded {
+    pub async fn rostered(self) {
+        if let Some(written) = self.0 {
+            let _ = written.await;
+        }
+    }
+}
+
+impl Core {
+    /// Adopts what the last controller left, unless another has this data folder's custody.
+    pub async fn take_custody(self: &Arc<Self>, wait: Duration) -> Result<(), Error> {
+        let folder = self.config.data_dir.join(FOLDER);
+        let failed = |error| {
+            let message = format!("cannot reach the keeper in {}: {error}", folder.display());
+            Error::new(ErrorCode::Unavailable, message)
+        };
+        let place = folder.clone();
+        let Some((serving, owning)) = blocking(move || claim(&place)).await.map_err(failed)? else {
+            tracing::warn!(
+                "another daemon serves this data folder, so this one's sandboxes end with it"
+            );
+            return Ok(());
+        };
+        let reached = keeper::Keeper::reach(&folder, wait, self.config.limit(30)).await;
+        let (keeper, held) = reached.map_err(failed)?;
+        let roster = self.snapshots.with_store(|store| store.records(roster::KIND)).await?;
+        let inheritance = Inheritance::read(self, held, roster, keeper.pid)?;
+
+        // Nothing may fail from here on: a sandbox that is dropped is killed.
+        let tasks = scribe::start(self, keeper, (folder, wait), inheritance.keys());
+        let _ = self.custody.set(Custody { serving: Some(serving).into(), owning, tasks });
+        inheritance.adopt(self).await;
+        Ok(())
+    }
+
+    /// Call this after each change to what a record holds, and before the change is answered.
+    pub async fn record(&self, sandboxes: &[Sandbox]) -> Recorded {
+        let (Some(custody), (done, told)) = (self.custody.get(), oneshot::channel()) else {
+            return Recorded(None);
+        };
+        let _ = custody.tasks.send(Task::Record(sandboxes.to_vec(), done));
+        Recorded(told.await.ok())
+    }
+
+    /// Once every sandbox has been recorded as gone.
+    pub async fn end_custody(&self) {
+        let (Some(custody), (done, ended)) = (self.custody.get(), oneshot::channel()) else {
+            return;
+        };
+        let _ = custody.tasks.send(Task::End(done));
+        let _ = ended.await;
+        lock(&custody.serving).take();
+        let _ = custody.owning.unlock();
+    }
+}
+
+impl Controller {
+    /// Has a controller that starts on its data folder from now on wait to adopt its sandboxes.
+    /// One that starts earlier runs beside it, and adopts nothing.
+    pub fn expect_successor(&self) {
+        self.0.custody.get().map(|custody| lock(&custody.serving).take());
+    }
+
+    /// Like [`Self::shut_down`], but its sandboxes run on for [`crate::Config::keep_time`]. The
+    /// process must then end by [`std::process::exit`], since what is dropped is ended.
+    pub async fn hand_over(&self) {
+        let core = &self.0;
+        if core.custody.get().is_none() || core.config.keep_time == Some(Duration::ZERO) {
+            return self.shut_down().await;
+        }
+        self.expect_successor();
+        core.pools.close_all();
+        core.parents.drain();
+        let sandboxes = self.sandboxes();
+        // One that is cut short is undone, as after a kill.
+        let still = join_all(sandboxes.iter().map(Sandbox::hold_still));
+        let _ = tokio::time::timeout(core.config.limit(30), still).await;
+        core.record(&sandboxes).await.rostered().await;
+        if sandboxes.iter().any(|it| it.info().state == SandboxState::Running) {
+            core.snapshots.settle().await;
+        } else {
+            core.end_custody().await;
+            self.shut_down().await;
+        }
+    }
+}
+
+/// `None` if another controller serves the folder.
+fn claim(folder: &Path) -> io::Result<Option<(File, File)>> {
+    // Whoever reaches the keeper has every sandbox.
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let (serving, since) = (File::create(folder.join("serving"))?, Instant::now());
+    while serving.try_lock().is_err() {
+        if since.elapsed() > NOTICE_TIME {
+            return Ok(None);
+        }
+        std::thread::sleep(NOTICE_TIME / 50);
+    }
+    let owning = File::create(folder.join("owning"))?;
+    if owning.try_lock().is_err() {
+        tracing::info!("waiting for the last daemon to finish its requests");
+        owning.lock()?;
+    }
+    Ok(Some((serving, owning)))
+}

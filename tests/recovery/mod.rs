@@ -1,0 +1,103 @@
+//! Daemons that are killed or upgraded, tested the same way on each rung that has sandboxes.
+
+pub mod adoption;
+pub mod kills;
+pub mod operations;
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+use warmfork_tests::{Api, Daemon, Footprint, eventually, is_alive, parents};
+
+/// Calls `$consumer` with its own arguments, and then each test as `module::name,`.
+#[macro_export]
+macro_rules! recovery_tests {
+    ($consumer:ident $(, $argument:ident)?) => {
+        $consumer! {
+            $($argument,)?
+            adoption::sandboxes_outlive_a_kill_and_an_upgrade,
+            adoption::a_network_is_restored,
+            adoption::what_is_not_adopted_is_reported_as_lost,
+            adoption::a_killed_keeper_is_replaced,
+            kills::a_kill_at_any_step_loses_and_leaks_nothing,
+            kills::a_kill_at_any_moment_loses_and_leaks_nothing,
+        }
+    };
+}
+
+/// A data folder that no other daemon serves.
+pub struct Site<'a> {
+    pub data_dir: &'a Path,
+    /// A snapshot with Python.
+    pub tag: &'a str,
+    pub is_microvm: bool,
+}
+
+/// What a daemon with no sandboxes has.
+pub struct Idle {
+    footprint: Footprint,
+    keeper_descriptors: usize,
+}
+
+impl Site<'_> {
+    pub fn command(&self) -> Command {
+        let mut command = Daemon::command(self.data_dir);
+        command.env("WARMFORK_MIN_ISOLATION", "process").env("WARMFORK_MIN_FREE_DISK_MIB", "0");
+        command
+    }
+
+    pub fn start(&self) -> Daemon {
+        Daemon::start(&mut self.command())
+    }
+
+    pub fn keeper(&self) -> Option<u32> {
+        let is_ours = |process: &fs::DirEntry| {
+            fs::read_link(process.path().join("cwd")).ok() == Some(self.data_dir.join("keeper"))
+        };
+        let found = fs::read_dir("/proc").unwrap().flatten().find(is_ours)?;
+        found.file_name().to_str()?.parse().ok()
+    }
+
+    pub fn parents(&self) -> Vec<u32> {
+        parents(self.data_dir).into_iter().map(|(_, pid)| pid).collect()
+    }
+
+    pub fn idle(&self) -> Idle {
+        let descriptors = fs::read_dir(format!("/proc/{}/fd", self.keeper().unwrap()));
+        let keeper_descriptors = descriptors.unwrap().count();
+        Idle { footprint: Footprint::of(self.data_dir), keeper_descriptors }
+    }
+
+    /// `pids` are of earlier daemons' processes.
+    #[track_caller]
+    pub fn await_idle(&self, before: &Idle, pids: &[u32]) {
+        let mut last = String::new();
+        eventually("nothing is left", || {
+            let (now, runs) = (self.idle(), self.data_dir.join("run"));
+            let mut left = now.footprint.since(&before.footprint);
+            // The daemon's own folder.
+            let own = left.iter().position(|it| Path::new(it).parent() == Some(&runs));
+            own.map(|own| left.remove(own));
+            let alive: Vec<_> = pids.iter().filter(|pid| is_alive(**pid)).collect();
+            let kept = now.keeper_descriptors.abs_diff(before.keeper_descriptors);
+            let text = format!("left: {left:?}, pids {alive:?} and {kept} descriptors");
+            let is_idle = left.is_empty() && alive.is_empty() && kept == 0;
+            if !is_idle && std::mem::replace(&mut last, text) != last {
+                println!("{last}");
+            }
+            is_idle
+        });
+    }
+}
+
+pub fn listed(api: &Api, route: &str) -> Vec<Value> {
+    api.get(route).json(200).as_array().unwrap().clone()
+}
+
+pub fn delete_sandboxes(api: &Api) {
+    for info in listed(api, "/v1/sandboxes") {
+        api.delete(&format!("/v1/sandboxes/{}", info["id"].as_str().unwrap())).json(204);
+    }
+}
