@@ -38,6 +38,7 @@
 
 mod api;
 mod branches;
+pub mod crowd;
 mod host;
 mod http;
 pub mod ladder;
@@ -90,6 +91,9 @@ pub struct Options {
     /// Measure a 1 GiB upload to a forkserver sandbox instead, beside cp
     #[arg(long, conflicts_with_all = ["rungs", "engines", "measures", "peer_url", "large", "json"])]
     pub upload: bool,
+    /// Measure a create, a listing and a delete in a crowd instead, beside a tenth of it
+    #[arg(long, value_enum, value_delimiter = ',', num_args = 0..=1, default_missing_value = "forkserver", conflicts_with_all = ["rungs", "upload", "engines", "measures", "peer_url", "large", "json"])]
+    pub crowd: Option<Vec<crowd::Kind>>,
     /// The Python that the rungs are compared with. It needs numpy and pandas
     #[arg(long, value_name = "PATH", default_value = "/usr/bin/python3")]
     python: PathBuf,

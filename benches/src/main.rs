@@ -28,6 +28,10 @@ fn main() -> Result<ExitCode> {
         println!("{}", warmfork_bench::upload::run(&args.warmfork, &args.options.data_parent)?);
         return Ok(ExitCode::SUCCESS);
     }
+    if let Some(kinds) = &args.options.crowd {
+        print!("{}", warmfork_bench::crowd::run(kinds, &args.warmfork, &args.options.data_parent)?);
+        return Ok(ExitCode::SUCCESS);
+    }
     let (table, json, is_sound) = match &args.options.rungs {
         Some(rungs) => {
             let (table, json) = warmfork_bench::ladder::run(&args.options, rungs, &args.warmfork)?;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use warmfork_rootfs::Cache;
+use warmfork_vmm::jail::Shelter;
 
 use crate::Error;
 use crate::admission::Admission;
@@ -49,6 +50,8 @@ pub struct Config {
     /// How long its sandboxes run on after its process has ended, for another controller to adopt.
     /// With `None`, the default, it neither adopts any nor leaves a record of its own.
     pub keep_time: Option<Duration>,
+    /// A delegated cgroup, as a path, for all that must outlive this process and its own cgroup.
+    pub cgroup: Option<PathBuf>,
     pub(crate) clock: Clock,
     pub(crate) tenant: Option<String>,
     /// That of the controller whose tenant this is.
@@ -79,6 +82,7 @@ impl Config {
             min_free_disk_mib: None,
             queue_time: Duration::from_secs(10),
             keep_time: None,
+            cgroup: None,
             clock: Clock::default(),
             tenant: None,
             admission: None,
@@ -101,6 +105,15 @@ impl Config {
     /// One of our own time limits, in seconds on real hardware.
     pub(crate) fn limit(&self, seconds: u64) -> Duration {
         Duration::from_secs(seconds) * self.time_scale.max(1)
+    }
+
+    pub(crate) fn shelter(&self) -> Result<Option<Shelter>, Error> {
+        let open = |path: &PathBuf| {
+            Shelter::open(path).map_err(|error| {
+                Error::invalid(format!("cannot use {} as a cgroup: {error}", path.display()))
+            })
+        };
+        self.cgroup.as_ref().map(open).transpose()
     }
 
     pub(crate) fn callback_limit(&self) -> Duration {

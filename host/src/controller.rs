@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::UNIX_EPOCH;
 
 use tokio::sync::Notify;
+use warmfork_vmm::jail::Shelter;
 use warmfork_vmm::kvm::cpu_can_virtualise;
 
 use crate::admission::Admission;
@@ -38,6 +39,7 @@ pub(crate) struct Core {
     pub config: Config,
     pub snapshots: Snapshots,
     pub sandboxes: Mutex<BTreeMap<String, Sandbox>>,
+    pub shelter: Option<Shelter>,
     pub custody: OnceLock<Custody>,
     pub parents: ParentRegistry,
     /// The names of those that a request is changing.
@@ -89,8 +91,8 @@ impl Controller {
         let labels = core.labels();
         blocking(move || labels.sweep()).await;
         core.register(&Sandbox::find_paused(&core).await?);
-        if let Some(wait) = core.config.keep_time {
-            core.take_custody(wait).await?;
+        if core.config.keep_time.is_some() {
+            core.take_custody().await?;
         }
         core.snapshots.tidy().await;
         tokio::spawn(reapers::maintain(Arc::downgrade(&core)));
@@ -110,6 +112,7 @@ impl Controller {
             timings: Timings::new(config.tenant.as_deref().unwrap_or_default()),
             snapshots,
             sandboxes: Mutex::default(),
+            shelter: config.shelter()?,
             custody: OnceLock::new(),
             parents: ParentRegistry::for_config(&config),
             busy_workspaces: Mutex::default(),

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 use serde_json::json;
-use warmfork_tests::{Daemon, Footprint, assert_fields, eventually, scaled, signal};
+use warmfork_tests::{Daemon, Footprint, assert_fields, eventually, private_kib, scaled, signal};
 
 const WORKERS: usize = 2;
 const CYCLES_PER_FAULT: usize = 20;
@@ -144,8 +144,14 @@ impl Churn<'_> {
     }
 
     fn memory_kib(&self) -> usize {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.daemon.pid())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-        line.split_whitespace().next().unwrap().parse().unwrap()
+        private_kib(self.daemon.pid())
+    }
+}
+
+pub fn a_crowd_answers(daemon: &Daemon, tag: &str, count: usize) {
+    let crowd = daemon.fork_with(json!({"snapshot_tag": tag, "n": count, "labels": {"crowd": ""}}));
+    assert_eq!(daemon.get("/v1/sandboxes?label=crowd").json(200).as_array().unwrap().len(), count);
+    for sandbox in &crowd {
+        assert_eq!(sandbox.python("import os; os.uname().nodename"), format!("'{}'", sandbox.id()));
     }
 }

@@ -4,10 +4,14 @@
 
 #[path = "../building/mod.rs"]
 mod building;
+#[path = "../churn/mod.rs"]
+mod churn;
 #[path = "../conformance/mod.rs"]
 mod conformance;
 #[path = "../recovery/mod.rs"]
 mod recovery;
+#[path = "../soak/mod.rs"]
+mod soak;
 #[path = "../working/mod.rs"]
 mod working;
 
@@ -24,6 +28,8 @@ mod examples;
 mod exec;
 mod faults;
 mod forkd;
+mod hostile;
+mod hosts;
 mod identity;
 mod jail;
 mod ladder;
@@ -37,6 +43,7 @@ mod power;
 mod resources;
 mod rest;
 mod runner;
+mod scale;
 mod sdks;
 mod slow;
 mod storage_faults;
@@ -209,6 +216,9 @@ const TESTS: &[Test] = tests![
         a_reused_pid_is_never_signalled,
         a_kill_on_a_full_disk_loses_and_leaks_nothing,
     ],
+    hostile: [an_agents_double_harms_only_its_own_sandbox],
+    hosts: [sandboxes_outlive_systemds_restarts_and_each_other, setup_grants_what_a_plain_user_lacks],
+    scale: [churn_with_faults_leaves_nothing, a_crowd_all_answers, a_soak_loses_and_leaks_nothing],
     library: [snippets_run_in_children_of_one_parent],
     clock: [
         the_clock_is_right_in_an_image_with_no_shell,

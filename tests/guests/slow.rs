@@ -18,6 +18,8 @@ const SLOW_IN_THE_LAB: &[&str] = &[
     "recovery::a_kill_at_any_moment_loses_and_leaks_nothing",
     "resources::a_branch_after_freeing_and_refilling_reads_back",
     "resources::modules_travel_in_a_pack_of_any_image",
+    "scale::a_soak_loses_and_leaks_nothing",
+    "scale::churn_with_faults_leaves_nothing",
     "sdks::schemathesis_checks_the_replies_that_need_a_microvm",
     "sdks::the_official_mcp_client_branches",
     "sdks::the_typescript_sdk_branches",

@@ -8,6 +8,8 @@ mod churn;
 mod conformance;
 #[path = "../recovery/mod.rs"]
 mod recovery;
+#[path = "../soak/mod.rs"]
+mod soak;
 #[path = "../working/mod.rs"]
 mod working;
 

@@ -1,9 +1,9 @@
 //! Many sandboxes, one after another and all at once.
 
-use serde_json::json;
 use warmfork_tests::{Daemon, scratch, size};
 
-use crate::churn::Churn;
+use crate::churn::{Churn, a_crowd_answers};
+use crate::recovery::Site;
 use crate::{command, daemon, default_tag};
 
 #[test]
@@ -17,10 +17,12 @@ fn churn_with_faults_leaves_nothing() {
 #[test]
 fn a_crowd_all_answers() {
     let daemon = daemon();
-    let request = json!({"snapshot_tag": default_tag(&daemon, "forkserver"), "n": size(50, 1000)});
-    let crowd = daemon.fork_with(request);
-    assert_eq!(daemon.get("/v1/sandboxes").json(200).as_array().unwrap().len(), size(50, 1000));
-    for sandbox in &crowd {
-        assert_eq!(sandbox.python("import os; os.uname().nodename"), format!("'{}'", sandbox.id()));
-    }
+    a_crowd_answers(&daemon, &default_tag(&daemon, "forkserver"), size(50, 1000));
+}
+
+#[test]
+fn a_soak_loses_and_leaks_nothing() {
+    let folder = scratch();
+    let tag = &default_tag(&Daemon::start(&mut command(folder.path())), "forkserver");
+    crate::soak::run(&Site { data_dir: folder.path(), tag, is_microvm: false });
 }

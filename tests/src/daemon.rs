@@ -63,6 +63,10 @@ impl Daemon {
 
     pub fn stop(mut self, how: Signal) -> ExitStatus {
         signal(self.pid(), how);
+        self.wait()
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
         self.process.wait().unwrap()
     }
 

@@ -99,6 +99,12 @@ pub fn stored_bytes(data_dir: &Path) -> u64 {
     files.map(|file| file.blocks() * 512).sum()
 }
 
+pub fn private_kib(pid: u32) -> usize {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    line.split_whitespace().next().unwrap().parse().unwrap()
+}
+
 /// The `memory.max` of a process's cgroup.
 pub fn memory_limit(pid: u32) -> u64 {
     let cgroup = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap();

@@ -15,7 +15,8 @@ use std::time::{Duration, Instant};
 pub use conversation::Conversation;
 pub use daemon::Daemon;
 pub use host::{
-    Footprint, children_of, is_alive, memory_limit, parents, servers, signal, stored_bytes,
+    Footprint, children_of, is_alive, memory_limit, parents, private_kib, servers, signal,
+    stored_bytes,
 };
 pub use http::{Api, Reply, output_of};
 pub use release::Release;

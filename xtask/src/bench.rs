@@ -5,6 +5,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use warmfork_bench::crowd;
 use warmfork_bench::ladder::Rung;
 
 use crate::cargo::{self, Programs};
@@ -30,7 +31,7 @@ pub struct Args {
     #[arg(long)]
     no_build: bool,
     /// Measure the conversion of images instead, with no lab [default: all parts]
-    #[arg(long, value_name = "PARTS", value_parser = ["convert", "large", "rebuild"], value_delimiter = ',', num_args = 0..=1, default_missing_value = "convert,large,rebuild", conflicts_with_all = ["rungs", "upload", "engines", "measures", "peer_url", "large"])]
+    #[arg(long, value_name = "PARTS", value_parser = ["convert", "large", "rebuild"], value_delimiter = ',', num_args = 0..=1, default_missing_value = "convert,large,rebuild", conflicts_with_all = ["rungs", "upload", "crowd", "engines", "measures", "peer_url", "large"])]
     images: Option<Vec<String>>,
 }
 
@@ -58,8 +59,9 @@ pub fn main(args: Args) -> Result<u8> {
     let _ = fs::remove_file(&report);
 
     let rungs = args.options.rungs.as_deref();
-    let needs_kvm =
-        !args.options.upload && rungs.is_none_or(|rungs| rungs.contains(&Rung::Microvm));
+    let needs_kvm = !args.options.upload
+        && args.options.crowd.as_deref() != Some(&[crowd::Kind::Forkserver])
+        && rungs.is_none_or(|rungs| rungs.contains(&Rung::Microvm));
     if rungs.is_some_and(|rungs| rungs != [Rung::Microvm]) {
         machine::ensure_programs(&[("crun", "crun")])?;
         if Command::new("/usr/bin/python3").args(["-c", "import pandas"]).read().is_err() {

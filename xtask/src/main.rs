@@ -7,6 +7,7 @@ mod fuzz;
 mod lab;
 mod machine;
 mod process;
+mod soak;
 mod test;
 
 use std::process::ExitCode;
@@ -26,6 +27,8 @@ enum Task {
     Bench(bench::Args),
     /// Fuzz the parsers of what guests and packs hold, guided by coverage
     Fuzz(fuzz::Args),
+    /// Put daemons under mixed load, and kill them and their sandboxes
+    Soak(soak::Args),
 }
 
 fn main() -> ExitCode {
@@ -35,6 +38,7 @@ fn main() -> ExitCode {
         Task::Demo(args) => demo::main(args),
         Task::Bench(args) => bench::main(args),
         Task::Fuzz(args) => fuzz::main(args),
+        Task::Soak(args) => soak::main(args),
     };
     outcome.map(ExitCode::from).unwrap_or_else(|error| {
         say!("error: {error:#}");

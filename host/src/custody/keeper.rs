@@ -14,6 +14,8 @@ use tokio::io::unix::AsyncFd;
 use warmfork_keeper::{Assembly, Batch, Greeting, VERSION, pieces};
 use warmfork_vmm::jail::{AsyncChannel, raise_descriptor_limit, sealed_program};
 
+use crate::controller::Core;
+
 const PROGRAM: &[u8] = include_bytes!(env!("WARMFORK_KEEPER_PATH"));
 
 pub(super) struct Keeper {
@@ -26,12 +28,10 @@ pub(super) struct Keeper {
 }
 
 impl Keeper {
-    /// The keeper of `folder` with all that it holds, or else a new one.
-    pub async fn reach(
-        folder: &Path,
-        wait: Duration,
-        patience: Duration,
-    ) -> io::Result<(Self, Batch)> {
+    /// The data folder's keeper with all that it holds, or else a new one.
+    pub async fn reach(core: &Core) -> io::Result<(Self, Batch)> {
+        let (folder, patience) = (&super::folder(core), core.config.limit(30));
+        let wait = core.config.keep_time.unwrap_or_default();
         raise_descriptor_limit();
         let directory = File::open(folder)?;
         // This path is short enough for a socket address, however long the folder's is.
@@ -48,7 +48,9 @@ impl Keeper {
             net::bind(&listener, &address).and_then(|()| net::listen(&listener, 8))?;
             // First, so that a keeper always has a controller whose end it will see.
             let channel = connect(&address)?;
-            Self::greet(channel, Some(spawn(folder, listener)?), wait, patience).await
+            let child = spawn(folder, listener)?;
+            core.shelter.iter().try_for_each(|shelter| shelter.take_in(child.id()))?;
+            Self::greet(channel, Some(child), wait, patience).await
         };
         tokio::time::timeout(patience, reach).await?
     }

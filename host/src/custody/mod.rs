@@ -12,7 +12,7 @@ mod scribe;
 use std::fs::{DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -24,7 +24,6 @@ use self::scribe::Task;
 use crate::controller::Core;
 use crate::{Controller, Error, ErrorCode, Sandbox, SandboxState, blocking, lock};
 
-const FOLDER: &str = "keeper";
 /// A predecessor that has been signalled takes a moment to notice.
 const NOTICE_TIME: Duration = Duration::from_millis(500);
 
@@ -49,8 +48,8 @@ impl Recorded {
 
 impl Core {
     /// Adopts what the last controller left, unless another has this data folder's custody.
-    pub async fn take_custody(self: &Arc<Self>, wait: Duration) -> Result<(), Error> {
-        let folder = self.config.data_dir.join(FOLDER);
+    pub async fn take_custody(self: &Arc<Self>) -> Result<(), Error> {
+        let folder = folder(self);
         let failed = |error| {
             let message = format!("cannot reach the keeper in {}: {error}", folder.display());
             Error::new(ErrorCode::Unavailable, message)
@@ -62,13 +61,12 @@ impl Core {
             );
             return Ok(());
         };
-        let reached = keeper::Keeper::reach(&folder, wait, self.config.limit(30)).await;
-        let (keeper, held) = reached.map_err(failed)?;
+        let (keeper, held) = keeper::Keeper::reach(self).await.map_err(failed)?;
         let roster = self.snapshots.with_store(|store| store.records(roster::KIND)).await?;
         let inheritance = Inheritance::read(self, held, roster, keeper.pid)?;
 
         // Nothing may fail from here on: a sandbox that is dropped is killed.
-        let tasks = scribe::start(self, keeper, (folder, wait), inheritance.keys());
+        let tasks = scribe::start(self, keeper, inheritance.keys());
         let _ = self.custody.set(Custody { serving: Some(serving).into(), owning, tasks });
         inheritance.adopt(self).await;
         Ok(())
@@ -124,6 +122,10 @@ impl Controller {
             self.shut_down().await;
         }
     }
+}
+
+fn folder(core: &Core) -> PathBuf {
+    core.config.data_dir.join("keeper")
 }
 
 /// `None` if another controller serves the folder.

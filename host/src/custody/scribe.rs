@@ -1,7 +1,6 @@
 //! The one task that describes sandboxes to the keeper and the roster, so the last word is the newest.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -27,7 +26,6 @@ pub(super) enum Task {
 
 struct Scribe {
     core: Weak<Core>,
-    place: (PathBuf, Duration),
     keeper: Option<Keeper>,
     restart_at: Instant,
     roster: Roster,
@@ -44,15 +42,13 @@ struct Scribe {
 pub(super) fn start(
     core: &Arc<Core>,
     keeper: Keeper,
-    place: (PathBuf, Duration),
     inherited: (Vec<String>, Vec<String>),
 ) -> mpsc::UnboundedSender<Task> {
     let (tasks, queue) = mpsc::unbounded_channel();
     let (rostered, bases, users) = Default::default();
     let (roster, restart_at) = (Roster::start(core.snapshots.clone()), Instant::now());
     let (core, keeper) = (Arc::downgrade(core), Some(keeper));
-    let scribe =
-        Scribe { core, place, keeper, restart_at, roster, inherited, rostered, bases, users };
+    let scribe = Scribe { core, keeper, restart_at, roster, inherited, rostered, bases, users };
     tokio::spawn(scribe.run(queue));
     tasks
 }
@@ -152,8 +148,7 @@ impl Scribe {
         }
         self.restart_at = Instant::now() + RESTART_PAUSE;
         let Some(controller) = self.core.upgrade().map(Controller) else { return };
-        let ((folder, wait), patience) = (&self.place, controller.0.config.limit(30));
-        match Keeper::reach(folder, *wait, patience).await {
+        match Keeper::reach(&controller.0).await {
             Ok((keeper, _)) => {
                 self.keeper = Some(keeper);
                 (self.bases, self.users) = Default::default();

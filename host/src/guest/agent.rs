@@ -26,6 +26,9 @@ const FIRST_RETRY: Duration = Duration::from_millis(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
 /// More than one call's callbacks and all pipes can be owed. A guest that is owed it is not reading.
 const MAX_BACKLOG_BYTES: usize = 512 << 20;
+/// After this much that no call wants, reading pauses, so that a flood costs the host little.
+const MAX_UNWANTED_BYTES: usize = 2 * MAX_REPLY_BYTES;
+const FLOOD_PAUSE: Duration = Duration::from_millis(100);
 const SMALL_READ_BYTES: usize = 1 << 10;
 const LARGE_READ_BYTES: usize = 64 << 10;
 
@@ -95,6 +98,7 @@ impl Agent {
             queue,
             pending: HashMap::new(),
             last_id: 0,
+            unwanted_bytes: 0,
             bypasses: VecDeque::new(),
         };
         let task_shared = shared.clone();
@@ -176,6 +180,8 @@ struct Session {
     queue: mpsc::UnboundedReceiver<Outgoing>,
     pending: HashMap<CallId, Pending>,
     last_id: CallId,
+    /// Read since the last reply that was passed on.
+    unwanted_bytes: usize,
     bypasses: VecDeque<Bypass>,
 }
 
@@ -258,6 +264,10 @@ impl Session {
                     if let Err(error) = self.deliver() {
                         return Ended::Protocol(error.to_string());
                     }
+                    if self.unwanted_bytes > MAX_UNWANTED_BYTES {
+                        self.unwanted_bytes = 0;
+                        tokio::time::sleep(FLOOD_PAUSE).await;
+                    }
                 }
             }
         }
@@ -287,6 +297,7 @@ impl Session {
         }
         let count = unless_blocked(stream.try_read(buffer))?;
         self.link.feed(&buffer[..count]);
+        self.unwanted_bytes += count;
         if count == buffer.len() {
             buffer.resize(LARGE_READ_BYTES, 0);
         }
@@ -324,6 +335,7 @@ impl Session {
                 _ => self.pending.remove(&response.id).map(|pending| pending.replies),
             };
             if let Some(replies) = replies {
+                self.unwanted_bytes = 0;
                 let _ = replies.send(response);
             }
         }

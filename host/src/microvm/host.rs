@@ -27,7 +27,7 @@ pub(crate) struct MicroVmHost {
 impl MicroVmHost {
     pub async fn start(config: &Config) -> Result<Self, Error> {
         let kvm = Arc::new(blocking(Kvm::open).await.map_err(Error::of_vmm)?);
-        let jailer = Jailer::start(MONITOR, &config.data_dir.join("run")).await;
+        let jailer = Jailer::start(MONITOR, &config.data_dir.join("run"), config.shelter()?).await;
         let jailer = Arc::new(jailer.map_err(Error::of_vmm)?);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Ok(Self {

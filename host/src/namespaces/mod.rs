@@ -30,8 +30,7 @@ use crate::{Config, Error, ErrorCode, Rung, lock};
 const RUNTIMES: [&str; 2] = ["crun", "runc"];
 const PROBE_MEMORY_BYTES: u64 = 64 << 20;
 const FIX: &str = "use Linux 5.15 or later, and allow this user to make user namespaces and to \
-    mount in them (see `user.max_user_namespaces`, AppArmor's `restrict_unprivileged_userns`, and \
-    any container that warmfork runs in)";
+    mount in them: `sudo warmfork setup host` does, unless a container that warmfork runs in forbids it";
 
 pub(crate) struct Host {
     parents: Mutex<Vec<Weak<Parent>>>,
@@ -126,8 +125,9 @@ impl Core {
         let (setting, is_for_build) = (launch.setting(), purpose == Purpose::Build);
         let has_python = launch.language.is_none_or(|language| language == Language::Python);
         let waking = (!is_for_build).then_some(launch);
-        let parent =
-            Parent::launch(rung, (&setup, tree), waking, label).await.map_err(|error| {
+        let parent = Parent::launch(rung, (&setup, tree), waking, self.shelter.as_ref(), label)
+            .await
+            .map_err(|error| {
                 Error::new(ErrorCode::Unavailable, format!("cannot start a {rung} parent: {error}"))
             })?;
         self.namespaces.add(&parent);

@@ -14,7 +14,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::watch;
 use warmfork_protocol::Status;
 use warmfork_protocol::parent::{LAUNCH_ARGUMENT, Order, Setup};
-use warmfork_vmm::jail::{AsyncChannel, Caller, sealed_program};
+use warmfork_vmm::jail::{AsyncChannel, Caller, Shelter, sealed_program};
 use warmfork_vmm::{Parcel, Place};
 
 use super::child::is_signalled;
@@ -119,11 +119,11 @@ impl Parent {
         rung: Rung,
         (setup, tree): (&Setup, Option<Tree>),
         waking: Option<Launch>,
+        shelter: Option<&Shelter>,
         label: impl FnOnce(u32) -> L,
     ) -> io::Result<Arc<Self>> {
         let (orders, far_end) = AsyncChannel::pair()?;
         let (log_reader, log_writer) = io::pipe()?;
-        orders.send(setup, &[]).await?;
         let program = sealed_program("warmfork-agent", AGENT)?;
         let mut launcher = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
             .arg0(format!("warmfork-{rung}"))
@@ -138,6 +138,8 @@ impl Parent {
         let (label, remains) = (label(pid), (log_reader.into(), tree.map(|tree| tree.lock.into())));
         let processes =
             Processes::follow(pid, pidfd?, remains, move || drop((launcher.wait(), label)))?;
+        shelter.iter().try_for_each(|shelter| shelter.take_in(pid))?;
+        orders.send(setup, &[]).await?;
         Self::new(rung, orders, processes.into(), waking).map(Arc::new)
     }
 

@@ -71,7 +71,7 @@ impl Machine {
 
         let xsave_bytes = registers::xsave_bytes(&vm);
         let vcpus = VcpuThreads::spawn(vcpus, &devices)?;
-        seccomp::confine()?;
+        seccomp::confine(seccomp::Thread::Main)?;
         vcpus.release();
         Ok(Self {
             shape,
@@ -100,7 +100,7 @@ impl Machine {
         devices.announce_new_generation();
 
         let vcpus = VcpuThreads::spawn(vcpus, &devices)?;
-        seccomp::confine()?;
+        seccomp::confine(seccomp::Thread::Main)?;
         let changes = Changes::new(&vm, memory);
         let machine = Self { shape, model, xsave_bytes, vm, changes, devices, vcpus };
         machine.resume(&instant).map(|()| machine)

@@ -23,11 +23,21 @@ const fn request<T>(direction: u64, number: u64) -> u64 {
 
 pub const KVM_CLEAR_DIRTY_LOG: u64 = request::<kvm_clear_dirty_log>(TO_KVM | FROM_KVM, 0xc0);
 
-const KVM_REQUESTS: [u64; 18] = [
-    // Running.
-    request::<()>(NO_DATA, 0x80),     // KVM_RUN
-    request::<kvm_msi>(TO_KVM, 0xa5), // KVM_SIGNAL_MSI
+#[derive(Clone, Copy)]
+pub enum Thread {
+    /// It takes commands, and saves the guest.
+    Main,
+    /// It runs the guest, and reads what that puts in its devices' queues.
+    Vcpu,
+}
+
+const KVM_RUN: u64 = request::<()>(NO_DATA, 0x80);
+const SHARED_REQUESTS: [u64; 3] = [
+    request::<kvm_msi>(TO_KVM, 0xa5),    // KVM_SIGNAL_MSI
+    request::<kvm_regs>(FROM_KVM, 0x81), // KVM_GET_REGS
     KVM_CLEAR_DIRTY_LOG,
+];
+const MAIN_REQUESTS: [u64; 14] = [
     // Stopping and starting the clocks.
     request::<kvm_msrs>(TO_KVM | FROM_KVM, 0x88), // KVM_GET_MSRS
     request::<kvm_msrs>(TO_KVM, 0x89),            // KVM_SET_MSRS
@@ -36,7 +46,6 @@ const KVM_REQUESTS: [u64; 18] = [
     request::<()>(NO_DATA, 0xad),                 // KVM_KVMCLOCK_CTRL
     // Saving.
     request::<kvm_dirty_log>(TO_KVM, 0x42), // KVM_GET_DIRTY_LOG
-    request::<kvm_regs>(FROM_KVM, 0x81),    // KVM_GET_REGS
     request::<kvm_sregs>(FROM_KVM, 0x83),   // KVM_GET_SREGS
     request::<kvm_lapic_state>(FROM_KVM, 0x8e), // KVM_GET_LAPIC
     request::<kvm_mp_state>(FROM_KVM, 0x98), // KVM_GET_MP_STATE
@@ -47,25 +56,29 @@ const KVM_REQUESTS: [u64; 18] = [
     request::<kvm_xsave>(FROM_KVM, 0xcf),   // KVM_GET_XSAVE2
 ];
 
-const WITH_ANY_ARGUMENTS: &[libc::c_long] = &[
+const MAIN_CALLS: &[libc::c_long] = &[
+    libc::SYS_epoll_pwait,
+    libc::SYS_getpid,
+    libc::SYS_recvmsg,
+    libc::SYS_sendmsg,
+    libc::SYS_timerfd_create,
+    libc::SYS_vmsplice,
+    // A copy of the process, under this filter and in this jail, holds a busy guest's pages still.
+    libc::SYS_fork,
+];
+
+const SHARED_CALLS: &[libc::c_long] = &[
     // Descriptors that the monitor was given.
     libc::SYS_close,
     libc::SYS_epoll_ctl,
-    libc::SYS_epoll_pwait,
     libc::SYS_lseek,
     libc::SYS_pread64,
     libc::SYS_pwrite64,
     libc::SYS_recvfrom,
-    libc::SYS_recvmsg,
-    libc::SYS_sendmsg,
     libc::SYS_sendto,
     libc::SYS_shutdown,
-    libc::SYS_vmsplice,
     libc::SYS_write,
-    // A copy of the process, under this filter and in this jail, holds a busy guest's pages still.
-    libc::SYS_fork,
     // A disk's limit.
-    libc::SYS_timerfd_create,
     libc::SYS_timerfd_settime,
     // The allocator, and for `madvise` the balloon too.
     libc::SYS_brk,
@@ -76,7 +89,6 @@ const WITH_ANY_ARGUMENTS: &[libc::c_long] = &[
     libc::SYS_clock_nanosleep,
     libc::SYS_exit_group,
     libc::SYS_futex,
-    libc::SYS_getpid,
     libc::SYS_gettid,
     libc::SYS_restart_syscall,
     libc::SYS_rt_sigprocmask,
@@ -87,15 +99,20 @@ const WITH_ANY_ARGUMENTS: &[libc::c_long] = &[
     libc::SYS_getrandom,
 ];
 
-/// From now on any other call, by any thread, kills the process.
-pub fn confine() -> Result<()> {
-    let program = compile().during("compiling the seccomp filter")?;
-    seccompiler::apply_filter_all_threads(&program).during("installing the seccomp filter")
+/// From now on any other call by this thread kills the process. Each thread must call it.
+pub fn confine(thread: Thread) -> Result<()> {
+    let program = compile(thread).during("compiling the seccomp filter")?;
+    seccompiler::apply_filter(&program).during("installing the seccomp filter")
 }
 
-fn compile() -> Result<BpfProgram, BackendError> {
+fn compile(thread: Thread) -> Result<BpfProgram, BackendError> {
     let not_executable = || argument(2, MaskedEq(libc::PROT_EXEC as u64), 0);
-    let kvm_requests = KVM_REQUESTS.iter().map(|&request| argument(1, Eq, request));
+    let (requests, calls): (&[u64], &[libc::c_long]) = match thread {
+        Thread::Main => (&MAIN_REQUESTS, MAIN_CALLS),
+        Thread::Vcpu => (&[KVM_RUN], &[]),
+    };
+    let kvm_requests =
+        requests.iter().chain(&SHARED_REQUESTS).map(|&request| argument(1, Eq, request));
     let mut rules = BTreeMap::from([
         (libc::SYS_ioctl, kvm_requests.collect::<Result<_, _>>()?),
         (libc::SYS_mmap, vec![not_executable()?]),
@@ -104,7 +121,7 @@ fn compile() -> Result<BpfProgram, BackendError> {
         // Debug builds check a descriptor before they close it.
         (libc::SYS_fcntl, vec![argument(1, Eq, libc::F_GETFD as u64)?]),
     ]);
-    rules.extend(WITH_ANY_ARGUMENTS.iter().map(|&call| (call, Vec::new())));
+    rules.extend(SHARED_CALLS.iter().chain(calls).map(|&call| (call, Vec::new())));
     SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64)?
         .try_into()
 }
@@ -117,47 +134,41 @@ fn argument(index: u8, test: SeccompCmpOp, value: u64) -> Result<SeccompRule, Ba
 mod tests {
     use std::os::unix::process::ExitStatusExt;
     use std::process::{Command, exit};
-    use std::sync::Barrier;
 
     use rustix::process::{DumpableBehavior, set_dumpable_behavior};
     use vm_memory::MmapRegion;
+    use warmfork_control::Channel;
     use warmfork_control::builtin::DiskRates;
 
+    use super::Thread;
     use crate::devices::Limiter;
 
     const ATTEMPT: &str = "WARMFORK_TEST_SECCOMP_ATTEMPT";
     const SURVIVED: i32 = 42;
 
-    /// Makes the call on a thread that is older than the filter, as a vCPU's is.
     fn attempt_confined(attempt: &str) {
         set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
         let map = |protection| {
             let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
             drop(MmapRegion::<()>::build(None, 4096, protection, flags));
         };
-        let step = Barrier::new(2);
-        std::thread::scope(|scope| {
-            scope.spawn(|| {
-                step.wait();
-                step.wait();
-                match attempt {
-                    "open" => drop(std::fs::File::open("/")),
-                    "ioctl" => drop(rustix::io::ioctl_fionread(rustix::stdio::stdout())),
-                    "map code" => map(libc::PROT_READ | libc::PROT_EXEC),
-                    "limit" => {
-                        let bytes_per_second = std::num::NonZeroU64::new(1);
-                        let rates = DiskRates { bytes_per_second, ..Default::default() };
-                        let mut limiter = Limiter::new(rates).unwrap().unwrap();
-                        assert!(limiter.admits(512) && !limiter.admits(512));
-                    }
-                    _ => map(libc::PROT_READ | libc::PROT_WRITE),
-                }
-                exit(SURVIVED)
-            });
-            step.wait();
-            super::confine().unwrap();
-            step.wait();
-        });
+        let ((thread, attempt), (channel, _far)) =
+            (attempt.split_once(": ").unwrap(), Channel::pair().unwrap());
+        super::confine(if thread == "main" { Thread::Main } else { Thread::Vcpu }).unwrap();
+        match attempt {
+            "open" => drop(std::fs::File::open("/")),
+            "ioctl" => drop(rustix::io::ioctl_fionread(rustix::stdio::stdout())),
+            "map code" => map(libc::PROT_READ | libc::PROT_EXEC),
+            "answer" => channel.send(&0, &[]).unwrap(),
+            "limit" => {
+                let bytes_per_second = std::num::NonZeroU64::new(1);
+                let rates = DiskRates { bytes_per_second, ..Default::default() };
+                let mut limiter = Limiter::new(rates).unwrap().unwrap();
+                assert!(limiter.admits(512) && !limiter.admits(512));
+            }
+            _ => map(libc::PROT_READ | libc::PROT_WRITE),
+        }
+        exit(SURVIVED)
     }
 
     #[test]
@@ -170,10 +181,11 @@ mod tests {
             this_test.args(["a_forbidden_call_kills_the_process", "--test-threads=1"]);
             this_test.env(ATTEMPT, attempt).output().unwrap().status
         };
-        for attempt in ["map data", "limit"] {
+        for attempt in ["main: map data", "main: limit", "main: answer", "vcpu: map data"] {
             assert_eq!(status_after(attempt).code(), Some(SURVIVED), "{attempt}");
         }
-        for attempt in ["open", "ioctl", "map code"] {
+        for attempt in ["main: open", "main: ioctl", "main: map code", "vcpu: open", "vcpu: answer"]
+        {
             assert_eq!(status_after(attempt).signal(), Some(libc::SIGSYS), "{attempt}");
         }
     }

@@ -42,7 +42,7 @@ impl Kvm {
         let device = File::options().read(true).write(true).open("/dev/kvm").map_err(|error| {
             let fix = match error.kind() {
                 io::ErrorKind::PermissionDenied => {
-                    "`sudo usermod -aG kvm $USER`, then log in again"
+                    "`sudo warmfork setup host` or `sudo usermod -aG kvm $USER`, then log in again"
                 }
                 _ => "`sudo modprobe kvm_intel` or `sudo modprobe kvm_amd`",
             };

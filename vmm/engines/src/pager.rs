@@ -118,6 +118,6 @@ pub fn userfaultfd_weakness() -> Option<Weakness> {
     (open_userfaultfd_device().is_none() && !is_for_all()).then(|| Weakness {
         detail: "userfaultfd is denied, so compressed memory is unpacked once, and then mapped"
             .into(),
-        fix: "grant access to /dev/userfaultfd, or `sudo sysctl vm.unprivileged_userfaultfd=1`",
+        fix: "`sudo warmfork setup host`, or before Linux 6.1 `sudo sysctl vm.unprivileged_userfaultfd=1`",
     })
 }

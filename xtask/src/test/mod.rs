@@ -25,7 +25,7 @@ const CPU_TESTS: &str = "cpu::";
 #[derive(clap::Args)]
 pub struct Args {
     /// Full-size tests of the release binary, and the `cpu::` tests again on a second CPU model and on Linux 6.1
-    #[arg(long, conflicts_with = "quick")]
+    #[arg(long)]
     full: bool,
     /// Leave out the real-guest suite
     #[arg(long)]
@@ -39,8 +39,21 @@ pub struct Args {
     /// Only make the images that tests build from, and print the value of WARMFORK_TEST_IMAGES
     #[arg(long, exclusive = true)]
     images: bool,
-    /// Run only the tests whose names contain this, and no lints
+    /// Run only the tests whose names contain this, or any of a list with commas, and no lints
     filter: Option<String>,
+}
+
+impl Args {
+    pub fn at_full_size(filter: &str, quick: bool) -> Self {
+        Self {
+            full: true,
+            quick,
+            guests: false,
+            lint: false,
+            images: false,
+            filter: Some(filter.into()),
+        }
+    }
 }
 
 pub fn main(args: Args) -> Result<u8> {

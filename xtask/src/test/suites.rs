@@ -21,7 +21,7 @@ const EXTRA_PACKAGES: [&[&str]; 2] =
     [&["crun", "jq"], &["python3-matplotlib", "python3-munkres", "python3-pandas"]];
 
 /// What tests run beside warmfork, each with its package.
-const TEST_PROGRAMS: [(&str, &str); 14] = [
+const TEST_PROGRAMS: [(&str, &str); 15] = [
     ("cpio", "cpio"),
     ("crun", "crun"),
     ("curl", "curl"),
@@ -33,6 +33,7 @@ const TEST_PROGRAMS: [(&str, &str); 14] = [
     ("openssl", "openssl"),
     ("runc", "runc"),
     ("skopeo", "skopeo"),
+    ("systemctl", "systemd"),
     ("unshare", "util-linux"),
     ("xz", "xz-utils"),
     ("zstd", "zstd"),
@@ -99,7 +100,11 @@ impl Subject {
     }
 
     pub fn test_without_guests(&self, filter: Option<&str>) -> Result<()> {
-        self.run_here(cargo::on_tested_packages("test").arg("--no-fail-fast").args(filter))
+        self.run_here(
+            cargo::on_tested_packages("test")
+                .args(["--no-fail-fast", "--"])
+                .args(filter.into_iter().flat_map(|list| list.split(','))),
+        )
     }
 
     pub fn test_guests_here(&self, filter: Option<&str>) -> Result<()> {

@@ -12,6 +12,7 @@ use warmfork_control::builtin::EXIT_GUEST_FAULT;
 
 use crate::devices::Devices;
 use crate::error::{During, Result, die};
+use crate::seccomp;
 
 const KICK: libc::c_int = libc::SIGUSR1;
 const STACK_BYTES: usize = 256 * 1024;
@@ -31,7 +32,7 @@ struct VcpuThread {
 }
 
 impl VcpuThreads {
-    /// Returns once all are parked, and so past the system calls that starting a thread makes.
+    /// Returns once all are confined and parked.
     pub fn spawn(vcpus: Vec<VcpuFd>, devices: &Arc<Devices>) -> Result<Self> {
         extern "C" fn only_interrupt(
             _: libc::c_int,
@@ -51,6 +52,7 @@ impl VcpuThreads {
             let vcpu = &*Box::leak(Box::new(Mutex::new(vcpu)));
             let (gate, devices) = (Arc::clone(&gate), Arc::clone(devices));
             let spawned = thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
+                seccomp::confine(seccomp::Thread::Vcpu).unwrap_or_else(|error| die(error));
                 loop {
                     gate.pass();
                     run_until_interrupted(&mut vcpu.lock().unwrap(), &devices);

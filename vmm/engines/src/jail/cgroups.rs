@@ -8,12 +8,36 @@ use rustix::fs::{Access, access};
 
 const ROOT: &str = "/sys/fs/cgroup";
 
+/// A delegated cgroup that outlasts the controller's own, for jails and for helpers.
+#[derive(Debug, Clone)]
+pub struct Shelter(PathBuf);
+
+impl Shelter {
+    /// Its own processes move to a leaf, so that it can hand controllers down.
+    pub fn open(cgroup: &Path) -> io::Result<Self> {
+        let members = fs::read_to_string(cgroup.join("cgroup.procs"))?;
+        fs::create_dir_all(cgroup.join("helpers"))?;
+        let shelter = Self(cgroup.into());
+        members.lines().flat_map(str::parse).try_for_each(|pid| shelter.take_in(pid))?;
+        Ok(shelter)
+    }
+
+    /// For a child that has not been reaped, and has yet to start any of its own.
+    pub fn take_in(&self, pid: u32) -> io::Result<()> {
+        fs::write(self.0.join("helpers/cgroup.procs"), pid.to_string())
+    }
+}
+
 /// Makes a cgroup called `name` to hold each jail's own, or says why there can be none.
-pub(super) fn create_parent(name: &str) -> Result<PathBuf, String> {
+pub(super) fn create_parent(name: &str, shelter: Option<&Shelter>) -> Result<PathBuf, String> {
     if !Path::new(ROOT).join("cgroup.controllers").exists() {
         return Err(format!("cgroup v2 is not mounted at {ROOT}"));
     }
-    let base = if rustix::process::geteuid().is_root() { ROOT.into() } else { delegated()? };
+    let base = match shelter {
+        Some(shelter) => shelter.0.clone(),
+        None if rustix::process::geteuid().is_root() => ROOT.into(),
+        None => delegated()?,
+    };
     let parent = base.join(name);
     fs::create_dir(&parent)
         .map_err(|error| format!("cannot make {}: {error}", parent.display()))?;

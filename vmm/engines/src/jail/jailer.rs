@@ -12,7 +12,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use warmfork_control::launcher::{self, Program, Walls};
 
 use super::launcher::Launcher;
-use super::{AsyncChannel, Cause, Exit, Jail, Verdict, cgroups};
+use super::{AsyncChannel, Cause, Exit, Jail, Shelter, Verdict, cgroups};
 use crate::error::{During, Error};
 
 /// Starts the name of a jailer's folder, and of its cgroup.
@@ -62,11 +62,15 @@ pub struct Jailer {
 
 impl Jailer {
     /// Starts a launcher from `monitor`, the bytes of that program, with its files under `run_dir`.
-    pub async fn start(monitor: &'static [u8], run_dir: &Path) -> Result<Self, Error> {
+    pub async fn start(
+        monitor: &'static [u8],
+        run_dir: &Path,
+        shelter: Option<Shelter>,
+    ) -> Result<Self, Error> {
         raise_descriptor_limit();
         let (directory, claim) = claim_directory(run_dir).during("making the jails' folder")?;
         let name = directory.file_name().unwrap_or_default().to_string_lossy();
-        let cgroup = cgroups::create_parent(&name);
+        let cgroup = cgroups::create_parent(&name, shelter.as_ref());
         let confinement =
             Confinement { cgroup: cgroup_weakness(&cgroup), ..Confinement::default() };
         let cgroup = cgroup.ok();
@@ -74,7 +78,7 @@ impl Jailer {
             fs::write(directory.join(CGROUP_NOTE), cgroup.as_os_str().as_bytes())
                 .during("writing to the jails' folder")?;
         }
-        let launcher = Launcher::new(monitor, (directory.clone(), claim), cgroup.clone());
+        let launcher = Launcher::new(monitor, (directory.clone(), claim), cgroup.clone(), shelter);
 
         let is_root = rustix::process::geteuid().is_root();
         let walls = if is_root { Walls::OwnUid } else { Walls::UserNamespace };
@@ -170,7 +174,7 @@ impl Jailer {
                         "monitors have no namespaces, so only seccomp keeps them from your files \
                          and the network ({reason})"
                     ),
-                    fix: "run warmfork as root, or allow unprivileged user namespaces",
+                    fix: "run warmfork as root, or allow user namespaces with `sudo warmfork setup host`",
                 });
                 self.probe(false).await.map_err(Error::Unavailable)
             }

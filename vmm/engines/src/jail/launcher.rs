@@ -11,7 +11,7 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use tokio::sync::Mutex;
 use warmfork_control::launcher::{LAUNCHER_ARGUMENT, Launch, Order, Setup};
 
-use super::{AsyncChannel, cgroups};
+use super::{AsyncChannel, Shelter, cgroups};
 
 pub(super) struct Launcher {
     monitor: &'static [u8],
@@ -19,6 +19,7 @@ pub(super) struct Launcher {
     /// Locked for as long as the folder is in use, which may be for longer than we are.
     claim: File,
     cgroup: Option<PathBuf>,
+    shelter: Option<Shelter>,
     state: Mutex<State>,
 }
 
@@ -33,8 +34,9 @@ impl Launcher {
         monitor: &'static [u8],
         (directory, claim): (PathBuf, File),
         cgroup: Option<PathBuf>,
+        shelter: Option<Shelter>,
     ) -> Self {
-        Self { monitor, directory, claim, cgroup, state: Mutex::new(State::NotStarted) }
+        Self { monitor, directory, claim, cgroup, shelter, state: Mutex::new(State::NotStarted) }
     }
 
     pub async fn send(&self, launch: Launch, files: &[BorrowedFd<'_>]) -> io::Result<()> {
@@ -47,6 +49,7 @@ impl Launcher {
         if is_missing {
             self.cgroup.as_deref().inspect(|parent| cgroups::remove_children(parent));
             let (requests, process) = spawn(self.monitor)?;
+            self.shelter.iter().try_for_each(|shelter| shelter.take_in(process.id()))?;
             let (directory, cgroup) =
                 (self.directory.clone().into(), self.cgroup.clone().map(Into::into));
             requests.send(&Setup { directory, cgroup }, &[self.claim.as_fd()]).await?;

@@ -9,6 +9,7 @@ mod stop;
 mod transcript;
 mod watcher;
 
+pub use cgroups::Shelter;
 pub use channel::{AsyncChannel, Caller};
 pub(crate) use jailer::Launch;
 pub use jailer::{Confinement, JailSpec, Jailer, Weakness, raise_descriptor_limit};

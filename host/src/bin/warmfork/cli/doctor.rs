@@ -1,4 +1,4 @@
-//! `warmfork doctor`, and `warmfork setup`, which applies one of its fixes.
+//! `warmfork doctor`, and `warmfork setup`, which applies its fixes.
 
 use anyhow::Result;
 use serde_json::json;
@@ -51,6 +51,8 @@ fn word(status: CheckStatus) -> &'static str {
 
 #[derive(clap::Subcommand)]
 pub enum Setup {
+    /// Grant a plain user what warmfork needs. It says first what it will change
+    Host(super::host_setup::Arguments),
     /// Download the pinned Firecracker release into the data folder
     Firecracker {
         /// Where to get the release archive, for a mirror
@@ -64,7 +66,10 @@ pub enum Setup {
 
 impl Setup {
     pub async fn run(self, config: Config) -> Result<u8> {
-        let Self::Firecracker { url, sha256 } = self;
+        let (url, sha256) = match self {
+            Self::Host(command) => return command.run(),
+            Self::Firecracker { url, sha256 } => (url, sha256),
+        };
         let mut release = FirecrackerRelease::default();
         (release.url, release.sha256) = (url, sha256);
         text::line(release.install(&config, |step| text::note(step)).await?.display());

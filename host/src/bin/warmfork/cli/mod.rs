@@ -5,6 +5,7 @@ mod build;
 pub mod client;
 mod copy;
 mod doctor;
+mod host_setup;
 mod lineage;
 mod listings;
 mod mcp;
@@ -145,7 +146,7 @@ enum Command {
     Pull(packs::Pull),
     /// Remove cached steps, layers and images. No snapshot is harmed
     Prune,
-    /// Install something that warmfork can use
+    /// Install something that warmfork can use, or ready the host for it
     #[command(subcommand)]
     Setup(doctor::Setup),
 }

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
+use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -80,6 +81,9 @@ pub struct Arguments {
     /// How long sandboxes wait for the next daemon after SIGTERM or a crash. SIGINT ends them
     #[arg(long, env = "WARMFORK_KEEP_SECS", default_value = "3600", value_name = "SECONDS")]
     keep_secs: u64,
+    /// A delegated cgroup for sandboxes and their helpers, where a restart empties the daemon's own
+    #[arg(long, env = "WARMFORK_CGROUP", value_name = "PATH")]
+    cgroup: Option<PathBuf>,
     /// forkd's, which warmfork has no need of
     #[arg(long, hide = true)]
     prewarm_scratch_dir: Option<PathBuf>,
@@ -103,6 +107,7 @@ impl Arguments {
         (config.memory_budget_mib, config.min_free_memory_mib, config.min_free_disk_mib) =
             (self.memory_budget_mib, self.min_free_memory_mib, self.min_free_disk_mib);
         config.keep_time = Some(Duration::from_secs(self.keep_secs));
+        config.cgroup = self.cgroup;
         let signals = Signals::catch()?;
         let controller = Controller::start(config).await?;
         if let Err(reason) = controller.check_microvm() {
@@ -125,6 +130,7 @@ impl Arguments {
             }
             let door = Door { hosts: self.bind.hosts(self.allow_host), access, audit, patience };
             let routes = tenants.start().await?;
+            tell_systemd();
             listener.serve(tls, (door, routes), stopping.clone()).await
         };
         let served = serve.await;
@@ -136,6 +142,14 @@ impl Arguments {
         tenants.stop(Controller::hand_over).await;
         served.as_ref().err().inspect(|error| crate::text::note(format_args!("{error:#}")));
         std::process::exit(served.is_err().into())
+    }
+}
+
+/// Ends the start of a unit whose `Type` is `notify`.
+fn tell_systemd() {
+    let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return };
+    if let Err(error) = UnixDatagram::unbound().and_then(|ours| ours.send_to(b"READY=1", socket)) {
+        tracing::warn!("systemd was not told that the daemon is ready: {error}");
     }
 }
 
