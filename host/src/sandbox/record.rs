@@ -244,3 +244,35 @@ impl KeptGuest {
         Ok(Live::new(guest, record.engine.as_ref().and_then(|it| it.parse().ok()), &base))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn records_of_the_first_format_are_read_whole() {
+        for enclosure in serde_json::from_str::<Vec<Value>>(include_str!("records-1.json")).unwrap()
+        {
+            let stored = json!({
+                "format": "warmfork-sandbox-1", "boot_id": "b", "rung": "microvm", "engine": "builtin",
+                "identity": {"id": "sb", "machine_id": "m", "keep_seeds": false, "memory_limit_bytes": null, "env": {"A": "hidden"}},
+                "history": {"created_at_unix": 1, "snapshot_tag": "t", "snapshot_id": "i", "branches": [], "branch_count": 0, "was_pooled": false},
+                "terms": {}, "credentials": [["a.test", [["Authorization", "hidden"]], false]], "ports": {"80": "127.0.0.1:8080"},
+                "stop": {"cause": {"lost": "why"}, "console": "hidden", "cpu_time": {"secs": 1, "nanos": 0}},
+                "guest": {"base": "base:0", "enclosure": enclosure},
+            });
+            let record = Record::decode(stored.to_string().as_bytes()).unwrap();
+            let again: Value = serde_json::from_str(&record.encode()).unwrap();
+            for name in ["identity", "history", "credentials", "ports", "stop", "guest"] {
+                assert_eq!(again[name], stored[name]);
+            }
+            assert!(!record.without_secrets().encode().contains("hidden"));
+            assert!(
+                Record::decode(stored.to_string().replace("sandbox-1", "sandbox-2").as_bytes())
+                    .is_err()
+            );
+        }
+    }
+}
