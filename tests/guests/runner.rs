@@ -27,8 +27,12 @@ pub fn run_all<'a>(tests: impl Iterator<Item = (&'a Test, bool)>) -> ExitCode {
         return summarise(cut_power(counts, cuts));
     }
     let lists: Vec<String> = std::env::args().skip(1).collect();
-    let filters: Vec<&str> = lists.iter().flat_map(|list| list.split(',')).collect();
-    let is_chosen = |name: &str| filters.is_empty() || filters.iter().any(|it| name.contains(it));
+    let (left_out, filters): (Vec<_>, Vec<_>) =
+        lists.iter().flat_map(|list| list.split(',')).partition(|it| it.starts_with('!'));
+    let is_chosen = |name: &str| {
+        (filters.is_empty() || filters.iter().any(|it| name.contains(it)))
+            && !left_out.iter().any(|it| name.contains(&it[1..]))
+    };
     let required = std::env::var("WARMFORK_REQUIRE_ENGINES").unwrap_or_default();
     let required: Vec<_> =
         required.split(',').map(str::trim).filter(|name| !name.is_empty()).collect();

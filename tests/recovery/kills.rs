@@ -34,6 +34,10 @@ impl<'a> Trials<'a> {
         Self { site, idle: site.idle(), daemon, hinder: &|| None }
     }
 
+    fn kill_at(&mut self, operation: Operation, step: &str) {
+        assert!(self.run(operation, Kill::AtStep(step)).was_killed, "{operation:?} has no {step}");
+    }
+
     /// One daemon prepares the operation, the next does it and is killed, and a third is checked.
     pub fn run(&mut self, operation: Operation, kill: Kill) -> Outcome {
         println!("{operation:?}, killed {kill:?}");
@@ -83,17 +87,12 @@ pub fn attempt(site: &Site, operation: Operation, source: &str, kill: Kill) -> O
 
 pub fn a_kill_at_any_step_loses_and_leaks_nothing(site: &Site) {
     let mut trials = Trials::new(site);
-    let mut kill_at = |operation, step: &str| {
-        assert!(
-            trials.run(operation, Kill::AtStep(step)).was_killed,
-            "{operation:?} has no {step}"
-        );
-    };
     if site.is_microvm && size(true, false) {
-        // The guest is frozen and has switched overlays; and its monitor has forgotten its changes.
-        return ["capture.saved", "branch.committed"]
-            .into_iter()
-            .for_each(|step| kill_at(Operation::Branch, step));
+        // Those at which the guest stands still, has switched overlays, or has forgotten its changes.
+        let mut steps = trials.run(Operation::Branch, Kill::Never).steps;
+        steps.retain(|it| ["capture.paused", "capture.saved", "branch.committed"].contains(&&**it));
+        assert!(steps.len() >= 2, "{steps:?}");
+        return steps.iter().for_each(|step| trials.kill_at(Operation::Branch, step));
     }
     for &operation in Operation::all(site) {
         let whole = trials.run(operation, Kill::Never);
@@ -102,12 +101,7 @@ pub fn a_kill_at_any_step_loses_and_leaks_nothing(site: &Site) {
             "{:?}",
             whole.steps
         );
-        for step in &whole.steps {
-            assert!(
-                trials.run(operation, Kill::AtStep(step)).was_killed,
-                "{operation:?} has no {step}"
-            );
-        }
+        whole.steps.iter().for_each(|step| trials.kill_at(operation, step));
     }
     drop(trials);
 

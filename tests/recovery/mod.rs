@@ -7,9 +7,10 @@ pub mod operations;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use warmfork_tests::{Api, Daemon, Footprint, eventually, is_alive, parents};
+use warmfork_tests::{Api, Daemon, Footprint, is_alive, parents, scaled};
 
 /// Calls `$consumer` with its own arguments, and then each test as `module::name,`.
 #[macro_export]
@@ -73,22 +74,25 @@ impl Site<'_> {
     /// `pids` are of earlier daemons' processes.
     #[track_caller]
     pub fn await_idle(&self, before: &Idle, pids: &[u32]) {
-        let mut last = String::new();
-        eventually("nothing is left", || {
+        let deadline = Instant::now() + Duration::from_secs(scaled(30));
+        loop {
             let (now, runs) = (self.idle(), self.data_dir.join("run"));
             let mut left = now.footprint.since(&before.footprint);
-            // The daemon's own folder.
+            // The daemon's own folder, and the note in each.
+            left.retain(|it| !it.ends_with("/.cgroup"));
             let own = left.iter().position(|it| Path::new(it).parent() == Some(&runs));
             own.map(|own| left.remove(own));
             let alive: Vec<_> = pids.iter().filter(|pid| is_alive(**pid)).collect();
             let kept = now.keeper_descriptors.abs_diff(before.keeper_descriptors);
-            let text = format!("left: {left:?}, pids {alive:?} and {kept} descriptors");
-            let is_idle = left.is_empty() && alive.is_empty() && kept == 0;
-            if !is_idle && std::mem::replace(&mut last, text) != last {
-                println!("{last}");
+            if left.is_empty() && alive.is_empty() && kept == 0 {
+                return;
             }
-            is_idle
-        });
+            assert!(
+                Instant::now() < deadline,
+                "left: {left:?}, pids {alive:?}, {kept} descriptors"
+            );
+            std::thread::sleep(Duration::from_millis(scaled(20)));
+        }
     }
 }
 

@@ -17,6 +17,16 @@ pub(super) async fn call(
     path: &str,
     body: &Value,
 ) -> Result<(), Error> {
+    ask(socket, action, method, path, body).await.map(drop)
+}
+
+pub(super) async fn ask(
+    socket: &mut UnixStream,
+    action: &'static str,
+    method: &str,
+    path: &str,
+    body: &Value,
+) -> Result<Value, Error> {
     let body = if body.is_null() { String::new() } else { body.to_string() };
     let request = format!(
         "{method} {path} HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
@@ -24,7 +34,7 @@ pub(super) async fn call(
     );
     socket.write_all(request.as_bytes()).await.during(action)?;
     match read_response(socket).await.during(action)? {
-        (200..300, _) => Ok(()),
+        (200..300, body) => Ok(serde_json::from_slice(&body).unwrap_or_default()),
         (status, body) => {
             let fault: Value = serde_json::from_slice(&body).unwrap_or_default();
             let reason =

@@ -65,7 +65,7 @@ impl Kept {
         if let Disk::Served(_, server, _) = &vm.disk {
             vm.jail.start(server.catch_up(DiskCommand::Mark)).await?;
         }
-        vm.jail.start(vm.resume()).await.map(|()| vm)
+        vm.jail.start(vm.recover()).await.map(|()| vm)
     }
 }
 

@@ -61,10 +61,17 @@ impl FirecrackerVm {
         self.memory_file = file;
     }
 
-    /// It waits for a save that is under way, and does nothing to a guest that runs.
-    pub async fn resume(&self) -> Result<(), Error> {
-        let resumed = json!({"state": "Resumed"});
-        api::call(&mut self.api().await?, "resume the guest", "PATCH", "/vm", &resumed).await
+    /// Resumes a guest that an earlier controller left paused, after any save that is under way.
+    pub async fn recover(&self) -> Result<(), Error> {
+        let mut socket = self.api().await?;
+        if api::ask(&mut socket, "answer", "GET", "/", &Value::Null).await?["state"] != "Paused" {
+            return Ok(());
+        }
+        // A resume shuts vsock until the guest acknowledges a reset, which only a save sends it.
+        api::call(&mut socket, "save the guest", "PUT", "/snapshot/create", &self.save_request()?)
+            .await?;
+        api::call(&mut socket, "resume the guest", "PATCH", "/vm", &json!({"state": "Resumed"}))
+            .await
     }
 
     /// Makes the first calls.
@@ -95,18 +102,22 @@ impl FirecrackerVm {
         self.jail.open_folder(SPILL_DIR).map(Folder::borrow).during("opening the spill folder")
     }
 
-    async fn save_while_paused(&self) -> Result<Duration, Error> {
+    fn save_request(&self) -> Result<Value, Error> {
         let spill = self.spill()?;
         let kind = if *self.takes_diffs.get_or_init(|| spill.keeps_exact_holes()) {
             "Diff"
         } else {
             "Full"
         };
-        let request = json!({
+        Ok(json!({
             "snapshot_type": kind,
             "snapshot_path": format!("{SPILL_DIR}/{SAVED_STATE}"),
             "mem_file_path": format!("{SPILL_DIR}/{SAVED_MEMORY}"),
-        });
+        }))
+    }
+
+    async fn save_while_paused(&self) -> Result<Duration, Error> {
+        let request = self.save_request()?;
         let (mut socket, disk_file) = (self.api().await?, self.disk.prepare()?);
         self.jail.make_room_for_capture(true);
         let (paused, resumed) = (json!({"state": "Paused"}), json!({"state": "Resumed"}));
