@@ -17,9 +17,9 @@ use crate::world::{World, needs_the_lab, text};
 const UNITS: [&str; 2] = ["warmfork.service", "warmfork-sandboxes.service"];
 const ADDRESS: &str = "127.0.0.1:8890";
 /// It is PID 1 of namespaces of its own, as in a container.
-const BOOT: &str = "echo $$ > $1/cgroup.procs; exec unshare --pid --mount --cgroup --fork --mount-proc sh -ec '
+const BOOT: &str = "echo 0 > $1/cgroup.procs; exec unshare --mount --cgroup --mount-proc sh -ec '
     umount /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup
-    for folder in /run /var/lib /var/cache /etc/warmfork /usr/local/bin; do mkdir -p $folder; done
+    mkdir -p /etc/warmfork /usr/local/bin
     mount -t tmpfs none /run; mount --bind $0/settings /etc/warmfork; mount --bind $0/bin /usr/local/bin
     exec env -i container=lab SYSTEMD_UNIT_PATH=$0/units /lib/systemd/systemd --unit=warmfork.service --log-target=null --show-status=no' $0";
 
@@ -47,8 +47,8 @@ impl Systemd {
         let cgroup = format!("/sys/fs/cgroup/{name}");
         fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu +memory +pids").unwrap();
         fs::create_dir(&cgroup).unwrap();
-        let unshare = Command::new("sh")
-            .args(["-ec", BOOT, text(folder), &cgroup])
+        let unshare = Command::new("unshare")
+            .args(["--pid", "--fork", "sh", "-ec", BOOT, text(folder), &cgroup])
             .stdin(Stdio::null())
             .spawn()
             .unwrap();

@@ -64,8 +64,16 @@ macro_rules! tests {
 }
 
 const TESTS: &[Test] = tests![
-    // First, so that its snapshot ages while the others run.
+    // Early, so that its snapshot ages while the others run.
     clock: [a_busy_guest_runs_on_after_its_snapshot],
+    crashes: [
+        served_memory_and_deleted_tags_are_adopted,
+        a_reused_pid_is_never_signalled,
+        a_kill_on_a_full_disk_loses_and_leaks_nothing,
+    ],
+    hostile: [an_agents_double_harms_only_its_own_sandbox],
+    hosts: [sandboxes_outlive_systemds_restarts_and_each_other, setup_grants_what_a_plain_user_lacks],
+    scale: [churn_with_faults_leaves_nothing, a_crowd_all_answers, a_soak_loses_and_leaks_nothing],
     examples: [
         postgres_gives_each_fork_its_own_database,
         node_answers_evals,
@@ -211,14 +219,6 @@ const TESTS: &[Test] = tests![
         a_tenants_microvm_is_counted_while_it_runs,
         forks_and_branches_are_timed_and_a_loss_is_told,
     ],
-    crashes: [
-        served_memory_and_deleted_tags_are_adopted,
-        a_reused_pid_is_never_signalled,
-        a_kill_on_a_full_disk_loses_and_leaks_nothing,
-    ],
-    hostile: [an_agents_double_harms_only_its_own_sandbox],
-    hosts: [sandboxes_outlive_systemds_restarts_and_each_other, setup_grants_what_a_plain_user_lacks],
-    scale: [churn_with_faults_leaves_nothing, a_crowd_all_answers, a_soak_loses_and_leaks_nothing],
     library: [snippets_run_in_children_of_one_parent],
     clock: [
         the_clock_is_right_in_an_image_with_no_shell,
@@ -262,6 +262,6 @@ const ON_XFS: &[Test] = tests![
 ];
 
 fn main() -> ExitCode {
-    let plain = TESTS.iter().chain(CONFORMANCE).chain(BUILDING).chain(WORKING).chain(RECOVERY);
+    let plain = RECOVERY.iter().chain(TESTS).chain(CONFORMANCE).chain(BUILDING).chain(WORKING);
     runner::run_all(plain.map(|test| (test, false)).chain(ON_XFS.iter().map(|test| (test, true))))
 }
