@@ -90,9 +90,10 @@ impl Controller {
         }
         let labels = core.labels();
         blocking(move || labels.sweep()).await;
+        let claim = core.claim_custody().await?;
         core.register(&Sandbox::find_paused(&core).await?);
-        if core.config.keep_time.is_some() {
-            core.take_custody().await?;
+        if let Some(claim) = claim {
+            core.take_custody(claim).await?;
         }
         core.snapshots.tidy().await;
         tokio::spawn(reapers::maintain(Arc::downgrade(&core)));

@@ -117,7 +117,23 @@ fn a_unix_socket_serves_its_owner_or_a_group() {
     fs::set_permissions(folder.path(), Permissions::from_mode(0o2750)).unwrap();
     let second = Daemon::start(&mut serve());
     assert_eq!(mode(), 0o660);
-    assert!(second.stop(Signal::TERM).success() && !socket.exists());
+
+    // One that is still finishing a request leaves its successor's alone.
+    let mut slow = std::os::unix::net::UnixStream::connect(&socket).unwrap();
+    write!(slow, "PUT /kv/key HTTP/1.1\r\nContent-Length: 1\r\nExpect: 100-continue\r\n\r\n")
+        .unwrap();
+    slow.read_exact(&mut [0]).unwrap();
+    warmfork_tests::signal(second.pid(), Signal::TERM);
+    let connects = || std::os::unix::net::UnixStream::connect(&socket).is_ok();
+    warmfork_tests::eventually("it has stopped listening", || !connects());
+    let third = std::thread::scope(|scope| {
+        let third = scope.spawn(|| Daemon::start(&mut serve()));
+        warmfork_tests::eventually("its successor listens", connects);
+        drop(slow);
+        third.join().unwrap()
+    });
+    assert!(connects());
+    assert!(third.stop(Signal::TERM).success() && !socket.exists());
 
     fs::write(&socket, "kept").unwrap();
     serve().finish().fails(1, &["cannot listen"]);

@@ -1,11 +1,12 @@
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use warmfork_tests::{
-    Api, Daemon, Sandbox, assert_fields, eventually, is_alive, scaled, signal, size,
-};
+use warmfork_tests::{Api, Daemon, assert_fields, eventually, is_alive, scaled, signal, size};
 
 use super::{Site, delete_sandboxes, listed};
 use crate::working::network::{echoed, run_outside, serve_echo};
@@ -121,7 +122,7 @@ pub fn what_is_not_adopted_is_reported_as_lost(site: &Site) {
     site.await_idle(&idle, &pids);
 }
 
-pub fn a_killed_keeper_is_replaced(site: &Site) {
+pub fn custody_passes_between_keepers_and_daemons(site: &Site) {
     let first = site.start();
     let sandbox = first.fork(site.tag);
     sandbox.python("x = 'kept'");
@@ -143,25 +144,47 @@ pub fn a_killed_keeper_is_replaced(site: &Site) {
     let refused = site.command().args(["--pool", "nonesuch=1"]).output().unwrap();
     assert!(String::from_utf8_lossy(&refused.stderr).contains("cannot keep a pool"), "{refused:?}");
 
-    // A successor waits for the call that the last daemon is finishing.
+    // A successor waits for the request that the last daemon is finishing, and sees what it did.
     let second = site.start();
-    let adopted: Sandbox = second.sandbox(sandbox.id());
+    let (verb, body) = match site.is_microvm {
+        true => {
+            second.post(&format!("{}/pause", sandbox.path()), json!({})).json(200);
+            ("resume", "{}")
+        }
+        false => ("eval", r#"{"code": "1"}"#),
+    };
+    let mut slow = TcpStream::connect(&second.address).unwrap();
+    let head = format!(
+        "Content-Type: application/json\r\nContent-Length: {}\r\nExpect: 100-continue",
+        body.len()
+    );
+    write!(slow, "POST {}/{verb} HTTP/1.1\r\n{head}\r\n\r\n", sandbox.path()).unwrap();
+    slow.read_exact(&mut [0; 25]).unwrap();
+    signal(second.pid(), Signal::TERM);
+    eventually("it is stopping", || second.log().contains("finishing the requests"));
+    let is_awaited = || {
+        let owning = std::fs::metadata(site.data_dir.join("keeper/owning")).unwrap().ino();
+        let locks = std::fs::read_to_string("/proc/locks").unwrap();
+        locks.lines().any(|line| line.contains("->") && line.contains(&format!(":{owning} ")))
+    };
+    // One that is given up on takes nothing with it.
+    let mut impatient = site.command().stderr(Stdio::null()).spawn().unwrap();
+    eventually("it waits", is_awaited);
+    signal(impatient.id(), Signal::TERM);
+    assert!(!impatient.wait().unwrap().success());
     let third = std::thread::scope(|scope| {
-        let call = scope.spawn(|| {
-            adopted.python("import time; open('/tmp/begun', 'w'); time.sleep(3); x += ' twice'")
-        });
-        eventually("it has begun", || adopted.get("files/stat?path=/tmp/begun").status == 200);
-        signal(second.pid(), Signal::TERM);
-        eventually("it is stopping", || second.log().contains("finishing the requests"));
-        let third = site.start();
-        call.join().unwrap();
-        third
+        let (third, mut reply) = (scope.spawn(|| site.start()), String::new());
+        eventually("it waits", is_awaited);
+        slow.write_all(body.as_bytes()).and_then(|()| slow.read_to_string(&mut reply)).unwrap();
+        assert!(reply.starts_with("HTTP/1.1 200"), "{reply}");
+        third.join().unwrap()
     });
-    assert_fields!(call(&third, sandbox.id(), "x").json(200), {"result": "'kept twice'"});
+    assert_fields!(call(&third, sandbox.id(), "x").json(200), {"result": "'kept'"});
+    let pid = third.get(&sandbox.path()).json(200)["pid"].as_u64().unwrap() as u32;
 
     // Ctrl-C leaves nothing.
     assert!(third.stop(Signal::INT).success());
-    assert!(!is_alive(sandbox.pid()) && site.keeper().is_none());
+    assert!(!is_alive(pid) && site.keeper().is_none());
     assert!(listed(&site.start(), "/v1/sandboxes").is_empty());
 }
 

@@ -21,7 +21,7 @@ macro_rules! recovery_tests {
             adoption::sandboxes_outlive_a_kill_and_an_upgrade,
             adoption::a_network_is_restored,
             adoption::what_is_not_adopted_is_reported_as_lost,
-            adoption::a_killed_keeper_is_replaced,
+            adoption::custody_passes_between_keepers_and_daemons,
             kills::a_kill_at_any_step_loses_and_leaks_nothing,
             kills::a_kill_at_any_moment_loses_and_leaks_nothing,
         }

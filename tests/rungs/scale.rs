@@ -1,5 +1,10 @@
 //! Many sandboxes, one after another and all at once.
 
+use std::os::unix::process::CommandExt;
+
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
+use serde_json::json;
 use warmfork_tests::{Daemon, scratch, size};
 
 use crate::churn::{Churn, a_crowd_answers};
@@ -25,4 +30,32 @@ fn a_soak_loses_and_leaks_nothing() {
     let folder = scratch();
     let tag = &default_tag(&Daemon::start(&mut command(folder.path())), "forkserver");
     crate::soak::run(&Site { data_dir: folder.path(), tag, is_microvm: false });
+}
+
+#[test]
+fn as_many_as_the_limit_on_descriptors_admits_are_adopted() {
+    let (folder, count) = (scratch(), size(48, 1000));
+    let start = || {
+        let (mut command, limit) = (command(folder.path()), Some(128 + 8 * count));
+        let restrict = move || {
+            setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit })?;
+            // Root would raise it again.
+            let _ = remove_capability_from_bounding_set(CapabilitySet::SYS_RESOURCE);
+            Ok(())
+        };
+        // SAFETY: between fork and exec this makes two system calls, and allocates nothing.
+        Daemon::start(unsafe { command.pre_exec(restrict) })
+    };
+    let mut daemon = start();
+    let tag = default_tag(&daemon, "forkserver");
+    let crowd = daemon.fork_many(&tag, count as usize);
+    let one_more = daemon.post("/v1/sandboxes", json!({"snapshot_tag": tag}));
+    one_more.refuses(429, "overloaded", "descriptors");
+    for how in [Signal::KILL, Signal::TERM] {
+        daemon.stop(how);
+        daemon = start();
+        for sandbox in &crowd {
+            daemon.post(&format!("{}/ping", sandbox.path()), json!({})).json(200);
+        }
+    }
 }

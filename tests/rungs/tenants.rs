@@ -159,3 +159,20 @@ fn what_a_tenant_cannot_see_does_not_use_up_its_quota() {
     assert!(log.contains("failed: the quota of storage_mib"), "{log}");
     eventually("its first step is gone", || build(&red, "small").status == 201);
 }
+
+#[test]
+fn a_tenants_sandboxes_are_adopted_and_still_count() {
+    let folder = scratch();
+    grant(&folder, "sandboxes = 1");
+    let (first, [_, red, _]) = start(&folder, &[]);
+    build(&red, "python").json(201);
+    let sandbox = red.fork("python");
+    sandbox.python("x = 'kept'");
+    assert!(first.stop(rustix::process::Signal::TERM).success());
+
+    let (_second, [admin, red, blue]) = start(&folder, &[]);
+    assert_eq!([admin, blue].map(|other| other.get(&sandbox.path()).status), [404; 2]);
+    let one_more = red.post("/v1/sandboxes", json!({"snapshot_tag": "python"}));
+    one_more.refuses(403, "quota_exceeded", "sandboxes is 1");
+    assert_eq!(red.sandbox(sandbox.id()).python("x"), "'kept'");
+}

@@ -40,7 +40,8 @@ pub struct Piece {
     is_last: bool,
 }
 
-pub fn pieces(batch: &Batch) -> Vec<(Piece, Vec<BorrowedFd<'_>>)> {
+/// Unless `is_whole`, the batch goes on with other keys.
+pub fn pieces(batch: &Batch, is_whole: bool) -> Vec<(Piece, Vec<BorrowedFd<'_>>)> {
     let piece =
         |key: &str, bytes: &[u8]| Piece { key: key.into(), bytes: bytes.into(), is_last: false };
     let mut pieces = Vec::new();
@@ -53,7 +54,7 @@ pub fn pieces(batch: &Batch) -> Vec<(Piece, Vec<BorrowedFd<'_>>)> {
         }
     }
     let (last, files) = pieces.pop().unwrap_or((piece("", &[]), Vec::new()));
-    pieces.push((Piece { is_last: true, ..last }, files));
+    pieces.push((Piece { is_last: is_whole, ..last }, files));
     pieces
 }
 
@@ -98,7 +99,7 @@ mod tests {
             ("wide".into(), entry(vec![2], 300)),
         ]);
         let ((near, far), mut assembly) = (Channel::pair().unwrap(), Assembly::default());
-        for (piece, files) in pieces(&changes) {
+        for (piece, files) in pieces(&changes, true) {
             assert_eq!(Vec::from_iter(held.keys()), ["gone"]);
             near.send(&piece, &files).unwrap();
             assembly.add(far.receive().unwrap().unwrap(), &mut held);

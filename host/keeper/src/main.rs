@@ -55,7 +55,9 @@ fn main() -> Result<()> {
 impl Keeper {
     fn serve(&mut self, controller: &Channel) -> io::Result<()> {
         controller.send(&Greeting { version: VERSION, pid: self.pid }, &[self.pidfd.as_fd()])?;
-        pieces(&self.held).iter().try_for_each(|(piece, files)| controller.send(piece, files))?;
+        pieces(&self.held, true)
+            .iter()
+            .try_for_each(|(piece, files)| controller.send(piece, files))?;
         let Some((wait, _)) = controller.receive()? else { return Ok(()) };
         self.wait = wait;
         let mut assembly = Assembly::default();

@@ -1,6 +1,6 @@
 //! Taking up what the last controller left.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::sync::{Arc, Mutex};
 
@@ -58,7 +58,7 @@ impl Inheritance {
     }
 
     /// The keeper's and the roster's.
-    pub(super) fn keys(&self) -> (Vec<String>, Vec<String>) {
+    pub(super) fn keys(&self) -> (HashSet<String>, Vec<String>) {
         (self.records.keys().chain(self.bases.keys()).cloned().collect(), self.rostered.clone())
     }
 

@@ -76,8 +76,8 @@ impl Keeper {
     }
 
     /// It has the changes once they are in its socket, even if this process is then killed.
-    pub async fn tell(&self, changes: &Batch) -> io::Result<()> {
-        for (piece, files) in pieces(changes) {
+    pub async fn tell(&self, changes: &Batch, is_whole: bool) -> io::Result<()> {
+        for (piece, files) in pieces(changes, is_whole) {
             tokio::time::timeout(self.patience, self.channel.send(&piece, &files)).await??;
         }
         Ok(())

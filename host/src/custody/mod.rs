@@ -18,14 +18,20 @@ use std::time::{Duration, Instant};
 
 pub(crate) use adoption::Inheritance;
 use futures_util::future::join_all;
+use rustix::process::{Resource, getrlimit};
 use tokio::sync::{mpsc, oneshot};
 
 use self::scribe::Task;
 use crate::controller::Core;
-use crate::{Controller, Error, ErrorCode, Sandbox, SandboxState, blocking, lock};
+use crate::{Controller, Error, ErrorCode, Rung, Sandbox, SandboxState, blocking, lock};
 
 /// A predecessor that has been signalled takes a moment to notice.
 const NOTICE_TIME: Duration = Duration::from_millis(500);
+
+/// The most that one sandbox takes in any one process, with some to spare.
+const MICROVM_DESCRIPTORS: u64 = 20;
+const OTHER_DESCRIPTORS: u64 = 8;
+const SPARE_DESCRIPTORS: u64 = 128;
 
 pub(crate) struct Custody {
     /// Locked until it begins to stop. A successor that gets this one waits for the other.
@@ -33,6 +39,11 @@ pub(crate) struct Custody {
     /// Locked until it can no longer change a sandbox.
     owning: File,
     tasks: mpsc::UnboundedSender<Task>,
+}
+
+pub(crate) struct Claim {
+    serving: File,
+    owning: File,
 }
 
 /// A change that the keeper has, on its way to the roster.
@@ -47,21 +58,31 @@ impl Recorded {
 }
 
 impl Core {
-    /// Adopts what the last controller left, unless another has this data folder's custody.
-    pub async fn take_custody(self: &Arc<Self>) -> Result<(), Error> {
+    /// Waits for a controller that is stopping, which may still pause or resume a sandbox. `None` if
+    /// this one is to have no custody.
+    pub async fn claim_custody(&self) -> Result<Option<Claim>, Error> {
+        if self.config.keep_time.is_none() {
+            return Ok(None);
+        }
         let folder = folder(self);
-        let failed = |error| {
-            let message = format!("cannot reach the keeper in {}: {error}", folder.display());
-            Error::new(ErrorCode::Unavailable, message)
-        };
-        let place = folder.clone();
-        let Some((serving, owning)) = blocking(move || claim(&place)).await.map_err(failed)? else {
+        let claim = blocking(move || claim(&folder))
+            .await
+            .map_err(|error| unreachable_keeper(self, error))?;
+        if claim.is_none() {
             tracing::warn!(
                 "another daemon serves this data folder, so this one's sandboxes end with it"
             );
-            return Ok(());
-        };
-        let (keeper, held) = keeper::Keeper::reach(self).await.map_err(failed)?;
+        }
+        Ok(claim)
+    }
+
+    /// Adopts what the last controller left. The paused sandboxes must be registered by now.
+    pub async fn take_custody(
+        self: &Arc<Self>,
+        Claim { serving, owning }: Claim,
+    ) -> Result<(), Error> {
+        let reached = keeper::Keeper::reach(self).await;
+        let (keeper, held) = reached.map_err(|error| unreachable_keeper(self, error))?;
         let roster = self.snapshots.with_store(|store| store.records(roster::KIND)).await?;
         let inheritance = Inheritance::read(self, held, roster, keeper.pid)?;
 
@@ -70,6 +91,24 @@ impl Core {
         let _ = self.custody.set(Custody { serving: Some(serving).into(), owning, tasks });
         inheritance.adopt(self).await;
         Ok(())
+    }
+
+    /// Fails unless the keeper, and a successor, would have descriptors for `count` more sandboxes.
+    pub fn check_keepable(&self, rung: Rung, count: usize) -> Result<(), Error> {
+        let each = if rung == Rung::MicroVm { MICROVM_DESCRIPTORS } else { OTHER_DESCRIPTORS };
+        let total = (lock(&self.sandboxes).len() + count) as u64;
+        let (needed, limit) =
+            (SPARE_DESCRIPTORS + total * each, getrlimit(Resource::Nofile).current);
+        match limit.filter(|limit| needed > *limit && self.custody.get().is_some()) {
+            None => Ok(()),
+            Some(limit) => Err(Error::new(
+                ErrorCode::Overloaded,
+                format!(
+                    "{total} sandboxes need {needed} descriptors to outlive the daemon, and it may have \
+                 {limit}. Fix: raise `ulimit -Hn`, or `LimitNOFILE`"
+                ),
+            )),
+        }
     }
 
     /// Call this after each change to what a record holds, and before the change is answered.
@@ -124,12 +163,17 @@ impl Controller {
     }
 }
 
+fn unreachable_keeper(core: &Core, error: io::Error) -> Error {
+    let message = format!("cannot reach the keeper in {}: {error}", folder(core).display());
+    Error::new(ErrorCode::Unavailable, message)
+}
+
 fn folder(core: &Core) -> PathBuf {
     core.config.data_dir.join("keeper")
 }
 
 /// `None` if another controller serves the folder.
-fn claim(folder: &Path) -> io::Result<Option<(File, File)>> {
+fn claim(folder: &Path) -> io::Result<Option<Claim>> {
     // Whoever reaches the keeper has every sandbox.
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let (serving, since) = (File::create(folder.join("serving"))?, Instant::now());
@@ -144,5 +188,5 @@ fn claim(folder: &Path) -> io::Result<Option<(File, File)>> {
         tracing::info!("waiting for the last daemon to finish its requests");
         owning.lock()?;
     }
-    Ok(Some((serving, owning)))
+    Ok(Some(Claim { serving, owning }))
 }

@@ -1,6 +1,6 @@
 //! The one task that describes sandboxes to the keeper and the roster, so the last word is the newest.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -30,7 +30,7 @@ struct Scribe {
     restart_at: Instant,
     roster: Roster,
     /// What an earlier controller left, which the first changes replace.
-    inherited: (Vec<String>, Vec<String>),
+    inherited: (HashSet<String>, Vec<String>),
     /// By id, the hash of its record in the roster.
     rostered: HashMap<String, blake3::Hash>,
     /// By id, the key of its base in the keeper.
@@ -42,7 +42,7 @@ struct Scribe {
 pub(super) fn start(
     core: &Arc<Core>,
     keeper: Keeper,
-    inherited: (Vec<String>, Vec<String>),
+    inherited: (HashSet<String>, Vec<String>),
 ) -> mpsc::UnboundedSender<Task> {
     let (tasks, queue) = mpsc::unbounded_channel();
     let (rostered, bases, users) = Default::default();
@@ -78,17 +78,22 @@ impl Scribe {
         }
     }
 
+    /// One at a time, as each takes descriptors until it is sent, and twice as many in the keeper
+    /// until its batch ends. Those of one fork still share a batch.
     async fn record(&mut self, sandboxes: &[Sandbox]) -> Changes {
-        let (kept, rostered) = std::mem::take(&mut self.inherited);
-        let mut batch: Batch = kept.into_iter().map(|key| (key, Entry::default())).collect();
+        let (mut stale, rostered) = std::mem::take(&mut self.inherited);
         let mut changes: Changes = rostered.into_iter().map(|id| (id, None)).collect();
-        for sandbox in sandboxes {
-            let (id, mut files) = (sandbox.id().to_owned(), Parcel::default());
+        for (index, sandbox) in sandboxes.iter().enumerate() {
+            let (id, mut files, mut batch) =
+                (sandbox.id().to_owned(), Parcel::default(), Batch::new());
             let old_base = self.bases.remove(&id);
             let record = sandbox.describe(&mut files, |base| self.use_base(&id, base, &mut batch));
             old_base.into_iter().for_each(|key| self.release_base(key, &mut batch));
             let bytes = record.as_ref().map(|it| it.encode().into_bytes()).unwrap_or_default();
             batch.insert(id.clone(), Entry { bytes, files: files.0 });
+            let is_new = !self.rostered.contains_key(&id) && !stale.contains(&id);
+            batch.keys().for_each(|key| _ = stale.remove(key));
+            self.tell(&batch, !is_new || index + 1 == sandboxes.len()).await;
 
             let text = record.map(|record| record.without_secrets().encode());
             let hash = text.as_ref().map(|text| blake3::hash(text.as_bytes()));
@@ -98,14 +103,20 @@ impl Scribe {
             };
             changes.extend((hash != old_hash).then_some((id, text)));
         }
-        if let Some(keeper) = self.keeper.as_ref().filter(|_| !batch.is_empty())
-            && let Err(error) = keeper.tell(&batch).await
+        if !stale.is_empty() {
+            self.tell(&stale.into_iter().map(|key| (key, Entry::default())).collect(), true).await;
+        }
+        changes
+    }
+
+    async fn tell(&mut self, batch: &Batch, is_whole: bool) {
+        if let Some(keeper) = &self.keeper
+            && let Err(error) = keeper.tell(batch, is_whole).await
         {
             // Its records are now wrong, which is worse than none.
             tracing::warn!("the keeper is replaced, as it could not be told of a change: {error}");
             self.end_keeper().await;
         }
-        changes
     }
 
     fn use_base(

@@ -47,6 +47,7 @@ impl Controller {
         stopwatch.lap("open");
         let terms = fork.terms_for(&snapshot)?;
         core.check_disk()?;
+        core.check_keepable(rung, fork.count)?;
         let identity = Identity {
             keep_seeds: fork.keep_seeds,
             env: fork.env.clone(),

@@ -108,8 +108,9 @@ impl Arguments {
             (self.memory_budget_mib, self.min_free_memory_mib, self.min_free_disk_mib);
         config.keep_time = Some(Duration::from_secs(self.keep_secs));
         config.cgroup = self.cgroup;
-        let signals = Signals::catch()?;
         let controller = Controller::start(config).await?;
+        // Only now: a Ctrl-C that gives up on an upgrade must not end the sandboxes.
+        let signals = Signals::catch()?;
         if let Err(reason) = controller.check_microvm() {
             let floor = controller.floor();
             tracing::warn!("the isolation floor is {floor}, and no microVM can run: {reason}");

@@ -4,7 +4,7 @@ use std::fmt;
 use std::fs::{self, Permissions};
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -15,6 +15,7 @@ use axum::Router;
 use axum_server::accept::NoDelayAcceptor;
 use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
 use axum_server::{Handle, Server};
+use rustix::fs::{Mode, OFlags};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use tokio::sync::watch;
 
@@ -61,12 +62,15 @@ pub enum Listener {
     Unix(UnixListener, SocketFile),
 }
 
-/// Removed when dropped.
-pub struct SocketFile(PathBuf);
+/// Removed when dropped, unless a successor's has taken its place.
+pub struct SocketFile(PathBuf, fs::File);
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
+        let inode = |file: std::io::Result<fs::Metadata>| file.ok().map(|it| it.ino());
+        if inode(fs::symlink_metadata(&self.0)) == inode(self.1.metadata()) {
+            let _ = fs::remove_file(&self.0);
+        }
     }
 }
 
@@ -117,7 +121,9 @@ fn listen_on_socket(path: &Path) -> Result<Listener> {
     let socket =
         net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     net::bind(&socket, &address)?;
-    let file = SocketFile(path.into());
+    // Held, so that no other file gets its inode.
+    let held = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let file = SocketFile(path.into(), held.into());
     // Before it takes any connection. A set-group-id folder is how a group is let in.
     let folder = fs::metadata(std::path::absolute(path)?.with_file_name(""))?;
     let mode = if folder.permissions().mode() & 0o2000 == 0 { 0o600 } else { 0o660 };
