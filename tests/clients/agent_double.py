@@ -1,4 +1,4 @@
-"""Run as root in a guest, this stops the agent and misbehaves in its place, as its argument says."""
+"""As root in a guest, this stops the agent and misbehaves in its place, as its argument says."""
 
 import ctypes
 import os
