@@ -1,13 +1,16 @@
 """Runs a command beside a new daemon, whose address it gets in WARMFORK_URL.
 
 At a SIGUSR1 the daemon is killed and another started, and then the command gets a SIGUSR1.
+If the command fails, the console of each sandbox that stopped is shown.
 """
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import threading
+import urllib.request
 
 
 def serve(address):
@@ -31,6 +34,10 @@ try:
     url = serve("127.0.0.1:0")
     command = subprocess.Popen(sys.argv[1:], env={**os.environ, "WARMFORK_URL": url})
     status = command.wait()
+    if status:
+        with urllib.request.urlopen(f"{url}/v1/events") as events:
+            for event in filter(lambda it: "console" in it, map(json.loads, events)):
+                print(event["subject"], event["reason"], event["console"], file=sys.stderr)
 finally:
     daemon.send_signal(signal.SIGINT)
     daemon.wait()
