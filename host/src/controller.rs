@@ -91,6 +91,7 @@ impl Controller {
         let labels = core.labels();
         blocking(move || labels.sweep()).await;
         let claim = core.claim_custody().await?;
+        blocking(crate::sandbox::sweep_namespace_names).await;
         core.register(&Sandbox::find_paused(&core).await?);
         if let Some(claim) = claim {
             core.take_custody(claim).await?;

@@ -22,6 +22,11 @@ pub(super) fn namespace_name(id: &str) -> String {
     format!("warmfork-{id}")
 }
 
+/// A controller that is killed in a create leaves names that no record tells of.
+pub(crate) fn sweep_namespace_names() {
+    warmfork_net::unpublish_abandoned(&namespace_name("sb-"));
+}
+
 pub(crate) fn can_name_namespace(rung: Rung) -> bool {
     rung == Rung::MicroVm && rustix::process::geteuid().is_root()
 }

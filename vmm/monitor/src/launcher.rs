@@ -165,8 +165,9 @@ impl Launcher {
         for pid in self.jails.keys().copied().collect::<Vec<_>>() {
             self.reap(pid);
         }
-        let _ = fs::remove_dir_all(&self.directory);
+        // The folder goes last, since it tells a successor of the cgroup.
         let _ = self.cgroup.as_ref().map(fs::remove_dir);
+        let _ = fs::remove_dir_all(&self.directory);
     }
 }
 

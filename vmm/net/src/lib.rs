@@ -29,7 +29,7 @@ pub use authority::Authority;
 pub use dns::Answers;
 pub use error::{Error, Result};
 pub use frames::MAX_FRAME;
-pub use kernel::unpublish;
+pub use kernel::{unpublish, unpublish_abandoned};
 pub use network::Network;
 pub use policy::{Credential, Policy, Rule};
 pub use pool::Networks;

@@ -9,7 +9,7 @@ mod visit;
 
 pub(crate) use namespace::{Namespace, join};
 pub(crate) use publish::Publication;
-pub use publish::unpublish;
+pub use publish::{unpublish, unpublish_abandoned};
 pub(crate) use routes::{ensure_remote, overlaps};
 pub(crate) use tap::Tap;
 

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Stat, fstat, stat};
+use rustix::fs::{fstat, stat};
 use rustix::io::Errno;
 use rustix::mount::{
     MountPropagationFlags, UnmountFlags, mount_bind, mount_bind_recursive, mount_change, unmount,
@@ -20,7 +20,8 @@ const NAME: &str = "namespace name";
 /// Undone when dropped.
 pub(crate) struct Publication {
     path: PathBuf,
-    namespace: Stat,
+    /// Locked, which tells [`unpublish_abandoned`] that its owner lives.
+    namespace: File,
 }
 
 impl Publication {
@@ -43,7 +44,8 @@ impl Publication {
 impl Drop for Publication {
     fn drop(&mut self) {
         // The name may have been removed, and given to another since.
-        if stat(&self.path).is_ok_and(|found| is_same_file(&found, &self.namespace))
+        if let (Ok(found), Ok(ours)) = (stat(&self.path), fstat(&self.namespace))
+            && is_same_file(&found, &ours)
             && let Err(error) = remove(&self.path)
         {
             tracing::warn!("cannot remove {}: {error}", self.path.display());
@@ -59,6 +61,17 @@ pub fn unpublish(name: &str) -> Result<()> {
     }
 }
 
+/// Removes the names that start with `prefix`, and whose owners were killed.
+pub fn unpublish_abandoned(prefix: &str) {
+    for entry in fs::read_dir(FOLDER).into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().starts_with(prefix)
+            && File::open(entry.path()).is_ok_and(|namespace| namespace.try_lock().is_ok())
+        {
+            let _ = remove(&entry.path());
+        }
+    }
+}
+
 fn path_of(name: &str) -> Result<PathBuf> {
     if matches!(name, "" | "." | "..") || name.len() > 255 || name.contains(['/', '\0']) {
         return Err(Error::invalid(NAME, name, "it must be a plain file name"));
@@ -66,14 +79,15 @@ fn path_of(name: &str) -> Result<PathBuf> {
     Ok(Path::new(FOLDER).join(name))
 }
 
-fn bind(socket: impl AsFd, path: &Path) -> io::Result<Stat> {
-    let namespace = NamespaceOf::Socket.open(socket)?;
-    let identity = fstat(&namespace)?;
+fn bind(socket: impl AsFd, path: &Path) -> io::Result<File> {
+    let namespace = File::from(NamespaceOf::Socket.open(socket)?);
+    namespace.lock_shared()?;
     share_folder()?;
-    File::create_new(path)?;
+    let mount_point = File::create_new(path)?;
+    let _ = mount_point.try_lock_shared();
     mount_bind(format!("/proc/self/fd/{}", namespace.as_raw_fd()), path)
         .inspect_err(|_| drop(fs::remove_file(path)))?;
-    Ok(identity)
+    Ok(namespace)
 }
 
 /// `ip netns add` would do this later, and bury our mounts where they cannot be removed.

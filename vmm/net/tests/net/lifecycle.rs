@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::Path;
 use std::process::Command;
 
-use warmfork_net::{Answers, Error, Networks, Policy, unpublish};
+use warmfork_net::{Answers, Error, Networks, Policy, unpublish, unpublish_abandoned};
 
 use crate::guest::{Guest, raw_link};
 use crate::world::{A, REFUSED, RESET, allow, eventually, is_root, outside, outside_after};
@@ -116,7 +116,9 @@ fn a_published_namespace_reaches_the_guest() {
         unpublish("child").unwrap();
         other.publish("child").unwrap();
         drop(network);
-        assert!(path.exists());
+        shell("ip netns add child-abandoned && ip netns add foreign");
+        unpublish_abandoned("child");
+        assert_eq!(shell("ls /run/netns | grep -e child -e foreign"), "child\nforeign\n");
         drop(other);
         assert!(!path.exists());
         unpublish("child").unwrap();
