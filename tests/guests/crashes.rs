@@ -86,23 +86,15 @@ pub fn a_kill_on_a_full_disk_loses_and_leaks_nothing(world: &World) {
     world.at_site(|site: &Site| {
         let (mut trials, hinder) = (Trials::new(site), || Some(fill(site.data_dir, 1 << 20)));
         trials.hinder = &hinder;
-        let operations = [
-            Operation::Branch,
-            Operation::Build,
-            Operation::Create,
-            Operation::Delete,
-            Operation::Collect,
-        ];
-        for operation in operations.into_iter().take(size(1, operations.len())) {
+        for &operation in &Operation::BASIC[..size(1, Operation::BASIC.len())] {
             let failed = trials.run(operation, Kill::Never);
             assert!(
                 !failed.was_answered || !matches!(operation, Operation::Branch | Operation::Build)
             );
-            // The furthest that it gets.
-            trials.run(
-                operation,
-                failed.steps.last().map_or(Kill::After(failed.took / 2), |step| Kill::AtStep(step)),
-            );
+            let steps = failed.steps.iter().rev().map(|step| Kill::AtStep(step));
+            for kill in steps.chain([Kill::After(failed.took / 2)]).take(size(1, usize::MAX)) {
+                trials.run(operation, kill);
+            }
         }
     });
 }

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use warmfork_tests::{Footprint, Sandbox, assert_fields, eventually, scaled, size, tool};
+use warmfork_tests::{Footprint, assert_fields, eventually, scaled, size, tool};
 
-use crate::recovery::kills::{Kill, attempt};
+use crate::recovery::kills::{Kill, Trials, attempt};
 use crate::recovery::operations::{Operation, clear, marks};
 use crate::recovery::{Site, listed};
 use crate::world::{World, needs_the_lab};
@@ -17,27 +17,32 @@ use crate::world::{World, needs_the_lab};
 pub const NAME: &str = "power::a_cut_leaves_snapshots_and_paused_sandboxes_whole";
 /// On the other filesystem, so that syncing it saves nothing of warmfork's.
 const NOTE: &str = "/scratch-xfs/power-cut.json";
-/// Where the daemon is, each time that the power goes.
-const MOMENTS: [(Operation, &str); 8] = [
-    (Operation::Branch, "store.renamed"),
-    (Operation::Branch, "store.sealed"),
-    (Operation::Branch, "never"),
-    (Operation::Build, "store.tagged"),
-    (Operation::Pause, "pause.recorded"),
-    (Operation::Create, "create.recorded"),
-    (Operation::Delete, "delete.killed"),
-    (Operation::Collect, "collect.removed"),
-];
+/// In place of a step: the power goes once the request has been answered.
+const NEVER: &str = "never";
 
 /// The cuts to make on this engine.
 pub fn plan(world: &World) -> Vec<Value> {
     needs_the_lab();
     let mut cuts = Vec::new();
     world.at_site(|site| {
-        let cut = |moment| json!({"engine": world.engine, "data_dir": site.data_dir, "tag": site.tag, "moment": moment});
-        cuts.extend((0..size(1, MOMENTS.len())).map(cut));
+        let cut = |(operation, step)| json!({"engine": world.engine, "data_dir": site.data_dir, "tag": site.tag, "operation": format!("{operation:?}"), "step": step});
+        cuts.extend(moments(site).into_iter().map(cut));
     });
     cuts
+}
+
+/// Where the daemon is, each time that the power goes.
+fn moments(site: &Site) -> Vec<(Operation, String)> {
+    if size(true, false) {
+        return vec![(Operation::Branch, "store.renamed".into())];
+    }
+    let mut trials = Trials::new(site);
+    let mut moments = vec![(Operation::Pause, "pause.recorded".into())];
+    for operation in Operation::BASIC {
+        let steps = trials.run(operation, Kill::Never).steps;
+        moments.extend(steps.into_iter().chain([NEVER.into()]).map(|step| (operation, step)));
+    }
+    moments
 }
 
 /// What [`cut`] was given, if the suite has been started again since.
@@ -58,6 +63,7 @@ pub fn cut(note: &Value) -> ! {
 /// Adds to `cut` what must hold after it.
 pub fn before(cut: &mut Value) {
     let facts = at_site(cut, |site, (operation, step)| {
+        println!("{operation:?}, cut at {step}");
         tool("sync", &[]);
         // Nothing reaches the disk unless it is asked for.
         fs::write("/proc/sys/vm/dirty_writeback_centisecs", "0").unwrap();
@@ -69,7 +75,7 @@ pub fn before(cut: &mut Value) {
         std::thread::sleep(Duration::from_secs(1 + scaled(1) / 2));
         daemon.stop(Signal::TERM);
         let outcome = attempt(site, operation, &source, Kill::AtStep(step));
-        assert_eq!(outcome.was_killed, step != "never");
+        assert_eq!(outcome.was_killed, step != NEVER);
         json!({"paused": paused, "source": source, "was_answered": outcome.was_answered, "blobs": blobs})
     });
     cut["facts"] = facts;
@@ -78,16 +84,23 @@ pub fn before(cut: &mut Value) {
 pub fn after(cut: &Value) {
     at_site(cut, |site, (operation, _)| {
         let (facts, daemon) = (&cut["facts"], site.start());
-        let sandbox = |name: &str| -> Sandbox { daemon.sandbox(facts[name].as_str().unwrap()) };
-        let (paused, source) = (sandbox("paused"), sandbox("source"));
-        for whole in [&paused].into_iter().chain((operation == Operation::Pause).then_some(&source))
-        {
+        let id = |name: &str| facts[name].as_str().unwrap();
+        let is_pause = operation == Operation::Pause;
+        for whole in [id("paused")].into_iter().chain(is_pause.then(|| id("source"))) {
+            let whole = daemon.sandbox(whole);
             assert_fields!(whole.info, {"status": "paused"});
             whole.post("resume", json!({})).json(200);
-            assert_eq!(marks(whole), ["first"]);
+            assert_eq!(marks(&whole), ["first"]);
         }
-        if operation != Operation::Pause {
-            source.post("ping", json!({})).refuses(500, "sandbox_lost", "the host restarted");
+        if !is_pause {
+            let ping = daemon.post(&format!("/v1/sandboxes/{}/ping", id("source")), json!({}));
+            if operation == Operation::Delete
+                && (facts["was_answered"] == true || ping.status == 404)
+            {
+                ping.refuses(404, "sandbox_not_found", id("source"));
+            } else {
+                ping.refuses(500, "sandbox_lost", "the host restarted");
+            }
         }
         // One that was never answered may be there, and says that it cannot be forked.
         let made = listed(&daemon, "/v1/snapshots").into_iter().find(|it| it["tag"] == "made");
@@ -100,7 +113,6 @@ pub fn after(cut: &Value) {
             None => operation.check_snapshot(&daemon, facts["was_answered"] == true),
         }
         clear(site, &daemon);
-        drop((paused, source));
         drop(daemon);
         let left = || Footprint::of(site.data_dir);
         eventually("nothing is left", || left().count() as u64 == facts["blobs"].as_u64().unwrap());
@@ -110,5 +122,6 @@ pub fn after(cut: &Value) {
 fn at_site<T>(cut: &Value, work: impl FnOnce(&Site, (Operation, &str)) -> T) -> T {
     let data_dir = PathBuf::from(cut["data_dir"].as_str().unwrap());
     let site = Site { data_dir: &data_dir, tag: cut["tag"].as_str().unwrap(), is_microvm: true };
-    work(&site, MOMENTS[cut["moment"].as_u64().unwrap() as usize])
+    let operation = Operation::all(&site).iter().find(|it| cut["operation"] == format!("{it:?}"));
+    work(&site, (*operation.unwrap(), cut["step"].as_str().unwrap()))
 }

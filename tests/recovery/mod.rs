@@ -4,6 +4,7 @@ pub mod adoption;
 pub mod kills;
 pub mod operations;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -40,6 +41,7 @@ pub struct Site<'a> {
 pub struct Idle {
     footprint: Footprint,
     keeper_descriptors: usize,
+    host_names: BTreeSet<String>,
 }
 
 impl Site<'_> {
@@ -68,7 +70,18 @@ impl Site<'_> {
     pub fn idle(&self) -> Idle {
         let descriptors = fs::read_dir(format!("/proc/{}/fd", self.keeper().unwrap()));
         let keeper_descriptors = descriptors.unwrap().count();
-        Idle { footprint: Footprint::of(self.data_dir), keeper_descriptors }
+        let host_names = self.host_names();
+        Idle { footprint: Footprint::of(self.data_dir), keeper_descriptors, host_names }
+    }
+
+    /// Cgroups and named namespaces that no folder of this site accounts for. Only tests of microVMs
+    /// make these, and they run one at a time.
+    fn host_names(&self) -> BTreeSet<String> {
+        let folders = ["/sys/fs/cgroup", "/run/netns"].into_iter().filter(|_| self.is_microvm);
+        let entries = folders.flat_map(fs::read_dir).flatten().flatten();
+        let names = entries.map(|entry| entry.file_name().to_string_lossy().into_owned());
+        let runs = self.data_dir.join("run");
+        names.filter(|name| name.starts_with("warmfork-") && !runs.join(name).exists()).collect()
     }
 
     /// `pids` are of earlier daemons' processes.
@@ -82,6 +95,7 @@ impl Site<'_> {
             left.retain(|it| !it.ends_with("/.cgroup"));
             let own = left.iter().position(|it| Path::new(it).parent() == Some(&runs));
             own.map(|own| left.remove(own));
+            left.extend(now.host_names.difference(&before.host_names));
             let alive: Vec<_> = pids.iter().filter(|pid| is_alive(**pid)).collect();
             let kept = now.keeper_descriptors.abs_diff(before.keeper_descriptors);
             if left.is_empty() && alive.is_empty() && kept == 0 {

@@ -1,7 +1,5 @@
 //! Requests that may be cut short, and what must hold after each whether or not it was answered.
 
-use std::io::Read;
-
 use serde_json::{Value, json};
 use warmfork_snapshots::{Dependents, Store};
 use warmfork_tests::{Api, Sandbox, assert_fields};
@@ -25,6 +23,10 @@ pub enum Operation {
 use Operation::*;
 
 impl Operation {
+    /// Those that are also cut short on a full disk, and by a power cut.
+    #[allow(dead_code, reason = "only the lab can do either")]
+    pub const BASIC: [Self; 5] = [Branch, Build, Create, Delete, Collect];
+
     pub fn all(site: &Site) -> &'static [Self] {
         match site.is_microvm {
             true => &[Create, Branch, Pause, Resume, Rollback, Build, Delete, Collect],
@@ -57,7 +59,11 @@ impl Operation {
             fastrand::u64(..)
         );
         let (method, route, body) = match self {
-            Create => ("POST", "/v1/sandboxes".into(), json!({"snapshot_tag": site.tag, "n": 2})),
+            Create => (
+                "POST",
+                "/v1/sandboxes".into(),
+                json!({"snapshot_tag": site.tag, "n": 2, "per_child_netns": true}),
+            ),
             Branch => ("POST", format!("{path}/branch"), json!({"tag": MADE, "durable": true})),
             Pause => ("POST", format!("{path}/pause"), json!({})),
             Resume => ("POST", format!("{path}/resume"), json!({})),
@@ -66,15 +72,15 @@ impl Operation {
             Delete => ("DELETE", path, Value::Null),
             Collect => ("DELETE", format!("/v1/snapshots/{MADE}"), Value::Null),
         };
-        let reply = try_send(api, method, &route, &body);
+        let reply = api.try_send(method, &route, &body);
         if self != Build {
             return reply.starts_with("HTTP/1.1 2");
         }
         let body = reply.split_once("\r\n\r\n").and_then(|it| serde_json::from_str(it.1).ok());
         let build: Value = body.unwrap_or_default();
         let route = format!("/v1/builds/{}", build["id"].as_str().unwrap_or("none"));
-        try_send(api, "GET", &format!("{route}/log?follow=true"), &Value::Null);
-        try_send(api, "GET", &route, &Value::Null).contains(r#""status":"succeeded""#)
+        api.try_send("GET", &format!("{route}/log?follow=true"), &Value::Null);
+        api.try_send("GET", &route, &Value::Null).contains(r#""status":"succeeded""#)
     }
 
     pub fn check(self, site: &Site, api: &Api, source: &str, was_answered: bool) {
@@ -169,15 +175,4 @@ pub fn marks(sandbox: &Sandbox) -> Vec<String> {
          ' '.join(name if stored(name) == data else 'damaged' for name, data in globals().get('marks', {}).items())",
     );
     found.trim_matches('\'').split_whitespace().map(String::from).collect()
-}
-
-/// As much of the reply as came.
-fn try_send(api: &Api, method: &str, route: &str, body: &Value) -> String {
-    let (body, mut reply) =
-        (if body.is_null() { String::new() } else { body.to_string() }, Vec::new());
-    if let Ok(mut stream) = api.try_begin(method, route, &["Content-Type: application/json"], body)
-    {
-        let _ = stream.read_to_end(&mut reply);
-    }
-    String::from_utf8_lossy(&reply).into()
 }

@@ -2,7 +2,6 @@
 //! must hold, and checks that after every restart.
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
@@ -226,11 +225,7 @@ fn python(api: &Api, id: &str, code: &str) -> Result<Value, Cut> {
 /// A whole reply must have `status`.
 #[track_caller]
 fn send(api: &Api, method: &str, route: &str, body: Value, status: u16) -> Result<Value, Cut> {
-    let (body, mut reply) =
-        (if body.is_null() { String::new() } else { body.to_string() }, String::new());
-    let mut stream =
-        api.try_begin(method, route, &["Content-Type: application/json"], body).map_err(|_| Cut)?;
-    stream.read_to_string(&mut reply).map_err(|_| Cut)?;
+    let reply = api.try_send(method, route, &body);
     let (head, body) = reply.split_once("\r\n\r\n").ok_or(Cut)?;
     assert!(head.starts_with(&format!("HTTP/1.1 {status}")), "{method} {route}: {reply}");
     if status == 204 { Ok(Value::Null) } else { serde_json::from_str(body).map_err(|_| Cut) }

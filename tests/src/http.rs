@@ -94,7 +94,16 @@ impl Api {
         self.try_begin(method, path, headers, body).unwrap()
     }
 
-    pub fn try_begin(
+    /// As much of the reply as came, from a daemon that may be killed.
+    pub fn try_send(&self, method: &str, path: &str, body: &Value) -> String {
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let mut reply = Vec::new();
+        let sent = self.try_begin(method, path, &["Content-Type: application/json"], body);
+        let _ = sent.and_then(|mut stream| stream.read_to_end(&mut reply));
+        String::from_utf8_lossy(&reply).into()
+    }
+
+    fn try_begin(
         &self,
         method: &str,
         path: &str,

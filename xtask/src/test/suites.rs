@@ -21,7 +21,7 @@ const EXTRA_PACKAGES: [&[&str]; 2] =
     [&["crun", "jq"], &["python3-matplotlib", "python3-munkres", "python3-pandas"]];
 
 /// What tests run beside warmfork, each with its package.
-const TEST_PROGRAMS: [(&str, &str); 15] = [
+const TEST_PROGRAMS: [(&str, &str); 16] = [
     ("cpio", "cpio"),
     ("crun", "crun"),
     ("curl", "curl"),
@@ -35,6 +35,7 @@ const TEST_PROGRAMS: [(&str, &str); 15] = [
     ("skopeo", "skopeo"),
     ("systemctl", "systemd"),
     ("unshare", "util-linux"),
+    ("useradd", "passwd"),
     ("xz", "xz-utils"),
     ("zstd", "zstd"),
 ];
