@@ -15,8 +15,9 @@ use crate::process::Run;
 use crate::say;
 
 const QEMU: &str = "qemu-system-x86_64";
+/// QEMU translates code afresh for each address that it runs at, so programs keep theirs.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check \
-    cryptomgr.notests";
+    cryptomgr.notests norandmaps";
 
 /// What `init.sh` prints before it mounts anything of this machine's.
 const WAITING: &str = "waiting for a job";
