@@ -45,5 +45,29 @@ pub fn every_cell_gets_one_reply_and_keeps_its_variables(shop: &Workshop) {
     for code in ["while True: pass", "os.system('sleep 6000'); time.sleep(6000)", &deaf] {
         assert_fields!(interrupted(code), {"outcome": "exception", "error": "KeyboardInterrupt: "});
     }
+
+    // Code that has caught one interruption is still open to the next, and to its timeout.
+    let stubborn = "import time\ntry: open('/tmp/1', 'w'); time.sleep(6000)\n\
+        except KeyboardInterrupt: open('/tmp/2', 'w')\nwhile True: pass";
+    for (marks, seconds, outcome) in [(2, 6000, "exception"), (1, 3 + scaled(1), "timeout")] {
+        let request = json!({"code": stubborn, "timeout_secs": seconds});
+        let reply = std::thread::scope(|scope| {
+            let running = scope.spawn(|| sandbox.post("cells", request).json(200));
+            for mark in 1..=marks {
+                let route = format!("files/stat?path=/tmp/{mark}");
+                eventually("it is there", || sandbox.get(&route).status == 200);
+                sandbox.post("interrupt", json!({})).json(204);
+            }
+            running.join().unwrap()
+        });
+        assert_fields!(reply, {"outcome": outcome});
+        sandbox.sh("rm /tmp/1 /tmp/2");
+    }
     assert_fields!(cell("count"), {"result": rounds.to_string()});
+
+    cell("def halve(x):\n    return x // 0");
+    let report = cell("halve(count)")["traceback"].as_str().unwrap().to_owned();
+    let frames: Vec<_> = report.lines().filter_map(|line| line.split('"').nth(1)).collect();
+    assert!(frames.len() == 2 && frames[0] != frames[1], "{report}");
+    assert!(report.contains("halve(count)") && report.contains("return x // 0"), "{report}");
 }

@@ -159,11 +159,14 @@ impl Interpreter {
         self.dispatch(kind, &fields, Work::Renew(caller));
     }
 
-    /// Brings each call's deadline forward to now.
+    /// Brings each call's deadline forward to now, unless it has timed out already.
     pub fn interrupt(&mut self) {
         for Task { work, .. } in &mut self.tasks {
-            if let Work::Eval(eval @ Eval { interrupted: false, .. }) = work {
+            if let Work::Eval(eval) = work
+                && !eval.has_timed_out()
+            {
                 (eval.deadline, eval.is_asked_to_stop) = (Instant::now(), true);
+                eval.forget_interruption();
             }
         }
     }
@@ -247,7 +250,9 @@ impl Interpreter {
                 continue;
             }
             eval.deadline = now + eval.grace;
-            eval.is_asked_to_stop &= now < eval.time_limit;
+            if now >= eval.time_limit && replace(&mut eval.is_asked_to_stop, false) {
+                eval.forget_interruption();
+            }
             match (replace(&mut eval.interrupted, true), runner.main_ticket == Some(*ticket)) {
                 (false, true) => runner.interrupt_main_thread(),
                 (false, false) => runner.send(false, lane::INTERRUPT, *ticket, &[]),
@@ -463,9 +468,17 @@ impl Interpreter {
 }
 
 impl Eval {
+    fn has_timed_out(&self) -> bool {
+        self.interrupted && !self.is_asked_to_stop
+    }
+
+    /// The code may have caught it, so the next one starts as gently.
+    fn forget_interruption(&mut self) {
+        (self.interrupted, self.has_interrupted_subprocesses, self.heard) = (false, false, false);
+    }
+
     fn finish(self, host: &mut Host, ending: Ending, cpu_now: Duration, restarted: bool) {
-        let ending =
-            if self.interrupted && !self.is_asked_to_stop { Ending::TimedOut } else { ending };
+        let ending = if self.has_timed_out() { Ending::TimedOut } else { ending };
         self.capture.finish(host, ending, cpu_now.saturating_sub(self.cpu_at_start), restarted);
     }
 }

@@ -11,6 +11,7 @@ import atexit
 import gc
 import importlib
 import importlib.util
+import itertools
 import linecache
 import os
 import random
@@ -31,7 +32,7 @@ INTERRUPT_SIGNAL = 44
 HEADER = struct.Struct("<IBQ")
 LENGTH = struct.Struct("<I")
 CHUNK_BYTES = 32 << 10
-CELL_NAME = "<string>"
+EVAL_NAME = "<string>"
 CO_COROUTINE = 0x80
 AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 
@@ -44,6 +45,8 @@ side_lock = _thread.allocate_lock()
 # The ticket of each thread that is running user code, and may be interrupted.
 running: dict[int, int] = {}
 MAIN_THREAD = _thread.get_ident()
+interrupted_ticket = 0
+cell_numbers = itertools.count(1)
 
 
 def after_fork(hook: Callable[[], object]) -> Callable[[], object]:
@@ -183,17 +186,17 @@ def renew(ticket: int, fields: list[bytes]) -> bytes:
     return done
 
 
-def compile_cell(source: str) -> tuple[types.CodeType | None, types.CodeType | None]:
+def compile_cell(source: str, name: str) -> tuple[types.CodeType | None, types.CodeType | None]:
     """Split a cell into its statements and its last expression."""
     try:
-        return None, compile(source.lstrip(" \t"), CELL_NAME, "eval", AWAIT, True)
+        return None, compile(source.lstrip(" \t"), name, "eval", AWAIT, True)
     except SyntaxError:
         pass
-    tree: Any = compile(source, CELL_NAME, "exec", AWAIT | ast.PyCF_ONLY_AST, True)
+    tree: Any = compile(source, name, "exec", AWAIT | ast.PyCF_ONLY_AST, True)
     last = None
     if tree.body and isinstance(tree.body[-1], ast.Expr):
-        last = compile(ast.Expression(tree.body.pop().value), CELL_NAME, "eval", AWAIT, True)
-    return compile(tree, CELL_NAME, "exec", AWAIT, True), last
+        last = compile(ast.Expression(tree.body.pop().value), name, "eval", AWAIT, True)
+    return compile(tree, name, "exec", AWAIT, True), last
 
 
 def run(code: types.CodeType) -> object:
@@ -211,8 +214,14 @@ def run(code: types.CodeType) -> object:
         task.cancel()
 
 
+def keep_source(source: str, name: str) -> str:
+    """For tracebacks and `inspect`."""
+    linecache.cache[name] = (len(source), None, source.splitlines(True), name)
+    return name
+
+
 def run_script(source: str, file_name: str) -> None:
-    linecache.cache[file_name] = (len(source), None, source.splitlines(True), file_name)
+    keep_source(source, file_name)
     sys.argv[0] = file_name
     if not file_name.startswith("<"):
         # multiprocessing, for one, reads the main module again from its file.
@@ -240,7 +249,9 @@ def evaluate(ticket: int, fields: list[bytes]) -> bytes:
         if file_name:
             run_script(source.decode(), file_name.decode())
             return pack(DONE, ticket)
-        statements, expression = compile_cell(source.decode())
+        text = source.decode()
+        name = keep_source(text, f"<cell {next(cell_numbers)}>") if gallery else EVAL_NAME
+        statements, expression = compile_cell(text, name)
         if statements:
             run(statements)
         if not expression:
@@ -256,7 +267,7 @@ def evaluate(ticket: int, fields: list[bytes]) -> bytes:
     finally:
         if gallery:
             gallery.close()
-        if is_last and ticket in running.values():
+        if is_last and ticket != interrupted_ticket:
             threading._shutdown()  # type: ignore[attr-defined]
             atexit._run_exitfuncs()
         if context:
@@ -321,8 +332,11 @@ def answer(kind: int, ticket: int, fields: list[bytes]) -> bytes:
     return reply
 
 
-def interrupt_main(_number: int, _frame: object) -> None:
-    if running.pop(MAIN_THREAD, None):
+def interrupt_main(_number: int, frame: types.FrameType | None) -> None:
+    global interrupted_ticket
+    # In `answer` itself it could skip the line that ends the call.
+    if MAIN_THREAD in running and frame and frame.f_code is not answer.__code__:
+        interrupted_ticket = running[MAIN_THREAD]
         raise KeyboardInterrupt
 
 
