@@ -49,6 +49,22 @@ async def drive(session):
     image = (await session.call_tool("run_cell", {"code": code, **box})).content[1]
     assert (image.mime_type, base64.b64decode(image.data)) == ("image/png", b"png")
 
+    code = "class Drawing:\n  def _repr_svg_(self): return '<svg/>'\nDrawing()"
+    assert (await session.call_tool("run_cell", {"code": code, **box})).content[1].text == "<svg/>"
+
+    numbers = "".join(f"{number}\n" for number in range(1, 10001))
+    cut = (await call("exec", args=["seq", "10000"], **box))["stdout"]
+    start, end = cut.split("\n[16126 bytes left out: `max_output_bytes` gives more]\n")
+    assert numbers.startswith(start) and numbers.endswith(end)
+    whole = await call("exec", args=["seq", "10000"], max_output_bytes=50000, **box)
+    assert whole["stdout"] == numbers
+    seq = {"process_id": (await call("start_process", args=["seq", "10000"], **box))["id"]}
+    await call("wait_process", wait_secs=60, **box, **seq)
+    first = await call("read_output", **box, **seq)
+    rest = await call("read_output", offset=first["next_offset"], **box, **seq)
+    assert (first["has_more"], rest["has_more"]) == (True, False)
+    assert first["stdout"] + rest["stdout"] == numbers
+
     cat = {"process_id": (await call("start_process", args=["cat"], stdin=True, **box))["id"]}
     await call("write_stdin", content="abc", close=True, **box, **cat)
     assert (await call("wait_process", wait_secs=60, **box, **cat))["exit_code"] == 0

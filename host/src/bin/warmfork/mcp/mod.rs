@@ -67,6 +67,7 @@ impl ServerHandler for Server {
 impl Server {
     async fn call(&self, tool: &Tool, arguments: Map<String, Value>) -> Result<CallToolResult> {
         let offset = arguments.get("offset").and_then(Value::as_u64).unwrap_or(0);
+        let is_bounded = arguments.get("max_output_bytes").is_some_and(Value::is_u64);
         let limit = if tool.name == "read_file" { MAX_FILE_BYTES } else { MAX_REPLY_BYTES };
         let reply = self.send(request_for(tool, arguments)?, limit).await?;
         ensure!(
@@ -74,7 +75,7 @@ impl Server {
             "it is over {} MiB: take a part with `exec`",
             limit >> 20
         );
-        results::of(reply, offset)
+        results::of(reply, offset, is_bounded)
     }
 
     /// Reads little more of the reply than `limit`.

@@ -56,7 +56,7 @@ tools! {
     start_process: post "/v1/sandboxes/{id}/processes" "Start a program in the background, such as a server.",
     list_processes: get "/v1/sandboxes/{id}/processes" "List background processes.",
     wait_process: get "/v1/sandboxes/{id}/processes/{process}" "Say how a background process stands, after waiting up to `wait_secs` for its end.",
-    read_output: get "/v1/sandboxes/{id}/processes/{process}/output" "Read a background process's output from `offset`. Pass `next_offset` to read on.",
+    read_output: get "/v1/sandboxes/{id}/processes/{process}/output" "Read up to 32 KiB of a background process's output from `offset`. Pass `next_offset` to read on.",
     write_stdin: post "/v1/sandboxes/{id}/processes/{process}/stdin" "Write to a background process that was started with `stdin` or `pty`.",
     signal_process: post "/v1/sandboxes/{id}/processes/{process}/signal" "Send a signal, such as TERM or KILL, to a background process.",
     expose_port: post "/v1/sandboxes/{id}/ports" "Make a port of a sandbox reachable on the host.",
