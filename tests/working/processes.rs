@@ -172,4 +172,11 @@ pub fn a_terminal_is_resized_and_interrupted(shop: &Workshop) {
     assert_eq!((piped.status, piped.stdout.as_str()), (Some(4), "out\n"));
     let flood = shop.client(&["shell", sandbox.id(), "head", "-c", "3000000", "/dev/zero"]);
     assert_eq!({ flood }.finish().ok().len(), 3_000_000);
+    let in_pipeline = |line: &str| {
+        let mut command = std::process::Command::new("sh");
+        command.args(["-c", line, &warmfork_tests::variable("WARMFORK_BIN"), sandbox.id()]);
+        command.env("WARMFORK_URL", shop.api.url()).finish().ok()
+    };
+    assert_eq!(in_pipeline(r#""$0" shell "$1" yes | head -1"#), "y\n");
+    assert_eq!(in_pipeline(r#"echo in | "$0" exec -i "$1" cat"#), "in\n");
 }

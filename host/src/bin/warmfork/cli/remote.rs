@@ -1,6 +1,10 @@
 //! `warmfork exec`, `eval` and `kill`, which act on a daemon's sandboxes.
 
-use anyhow::Result;
+use std::io::Read;
+
+use anyhow::{Result, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use ureq::http::Method;
@@ -10,6 +14,9 @@ use super::client::{Daemon, by_labels};
 use super::report;
 use crate::rest::wire::{EvalReply, ExecReply, Sandbox};
 use crate::text;
+
+/// In base64 it must fit in a request.
+const MAX_INPUT_BYTES: u64 = 1 << 20;
 
 #[derive(clap::Args)]
 struct Call {
@@ -47,6 +54,9 @@ pub struct Exec {
     /// Where it runs
     #[arg(short, long)]
     workdir: Option<String>,
+    /// Give it this command's standard input, read to its end first; `shell` streams it instead
+    #[arg(short = 'i', long)]
+    stdin: bool,
     /// A program in the sandbox, and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     argv: Vec<String>,
@@ -56,7 +66,13 @@ pub struct Exec {
 
 impl Exec {
     pub fn run(self) -> Result<u8> {
-        let body = json!({"args": self.argv, "env": std::collections::BTreeMap::from_iter(self.env), "user": self.user, "workdir": self.workdir});
+        let mut body = json!({"args": self.argv, "env": std::collections::BTreeMap::from_iter(self.env), "user": self.user, "workdir": self.workdir});
+        if self.stdin {
+            let mut input = Vec::new();
+            std::io::stdin().take(MAX_INPUT_BYTES + 1).read_to_end(&mut input)?;
+            ensure!(input.len() as u64 <= MAX_INPUT_BYTES, "the input is over 1 MiB: use `shell`");
+            body["stdin_base64"] = STANDARD.encode(input).into();
+        }
         let reply: ExecReply = self.call.send(&self.daemon, "exec", body)?;
         if self.call.json {
             text::json(&reply)?;

@@ -69,7 +69,7 @@ impl Arguments {
                 status = &mut output => return status?,
                 _ = resizes.recv() => remote.tell("resize", json!(window())),
                 status = signals.next() => {
-                    remote.tell("signal", json!({"signal": "HUP"}));
+                    remote.hang_up();
                     return Ok(status);
                 }
             }
@@ -80,6 +80,10 @@ impl Arguments {
 impl Remote {
     fn tell(&self, verb: &str, body: Value) {
         let _ = self.daemon.send::<()>(Method::POST, &format!("{}/{verb}", self.route), Some(body));
+    }
+
+    fn hang_up(&self) {
+        self.tell("signal", json!({"signal": "HUP"}));
     }
 
     fn pass_input(&self) -> Result<()> {
@@ -105,7 +109,10 @@ impl Remote {
                 "output" => {
                     let stream =
                         if text("stream") == "stderr" { Stream::Stderr } else { Stream::Stdout };
-                    report::write(stream, &STANDARD.decode(text("data"))?, "");
+                    if !report::write(stream, &STANDARD.decode(text("data"))?, "") {
+                        self.hang_up();
+                        return Ok(128 + SignalKind::pipe().as_raw_value() as u8);
+                    }
                 }
                 "process" if text("outcome") != "not_started" => {
                     let code = event["exit_code"].as_i64().context("it has no exit status")?;
