@@ -7,6 +7,7 @@
 mod devices;
 mod frames;
 mod heap;
+mod image;
 mod layers;
 mod link;
 mod manifest;
@@ -25,7 +26,7 @@ pub struct Target {
     max_heap_bytes: usize,
 }
 
-pub const TARGETS: [Target; 7] = [
+pub const TARGETS: [Target; 8] = [
     link::TARGET,
     devices::VIRTIO,
     devices::VSOCK,
@@ -33,6 +34,7 @@ pub const TARGETS: [Target; 7] = [
     manifest::TARGET,
     layers::TARGET,
     pack::TARGET,
+    image::TARGET,
 ];
 
 impl Target {

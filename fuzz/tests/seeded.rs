@@ -24,7 +24,7 @@ macro_rules! seeded {
     };
 }
 
-seeded!(link: 20_000, virtio: 2000, vsock: 1000, frames: 20_000, manifest: 20_000, layers: 5000, pack: 400);
+seeded!(link: 20_000, virtio: 2000, vsock: 1000, frames: 20_000, manifest: 20_000, layers: 5000, pack: 400, image: 400);
 
 fn survives(target: &Target, count: usize) {
     let seeds = (target.seeds)();

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 use warmfork_tests::{
-    Daemon, Finish, Sandbox, assert_fields, eventually, output_of, scaled, size, tool,
+    Daemon, Finish, JSON, Sandbox, assert_fields, eventually, output_of, scaled, size, tool,
 };
 
 use crate::working::network::{echoed, serve_echo};
@@ -170,7 +170,6 @@ pub fn a_pool_gives_renewed_guests(world: &World) {
 }
 
 pub fn creates_are_sized_admitted_and_sent_again(world: &World) {
-    const JSON: &str = "Content-Type: application/json";
     let (tag, mut serve) = (world.python(), Daemon::command(world.data_dir()));
     let daemon = Daemon::start(serve.args(["--memory-budget-mib", "1024", "--queue-secs", "1"]));
     let create = |key: &str, mut request: Value| {

@@ -1,11 +1,9 @@
 //! The routes that need no guest, and wrong requests.
 
 use serde_json::json;
-use warmfork_tests::{assert_fields, tool};
+use warmfork_tests::{JSON, assert_fields, tool};
 
 use crate::daemon;
-
-const JSON: &str = "Content-Type: application/json";
 
 #[test]
 fn health_version_and_metrics_are_forkds() {

@@ -3,12 +3,10 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
-use warmfork_tests::{Api, Daemon, assert_fields, eventually, is_alive, scratch, size};
+use warmfork_tests::{Api, Daemon, JSON, assert_fields, eventually, is_alive, scratch, size};
 
 use crate::working::{ODD, escape};
 use crate::{command, daemon, default_tag, shared_data_dir};
-
-const JSON: &str = "Content-Type: application/json";
 
 fn daemon_with(flags: &[&str]) -> (Daemon, String) {
     let tag = default_tag(&daemon(), "forkserver");

@@ -3,9 +3,12 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
 /// The processes, cgroups and files of every controller on one data folder.
 #[derive(Debug, PartialEq)]
@@ -115,4 +118,16 @@ pub fn memory_limit(pid: u32) -> u64 {
 /// Signals a process that the test started, itself or through warmfork.
 pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// Holds what `command` starts to that many descriptors, even as root.
+pub fn limit_descriptors(command: &mut Command, count: u64) {
+    let restrict = move || {
+        setrlimit(Resource::Nofile, Rlimit { current: Some(count), maximum: Some(count) })?;
+        // Root would raise it again.
+        let _ = remove_capability_from_bounding_set(CapabilitySet::SYS_RESOURCE);
+        Ok(())
+    };
+    // SAFETY: between fork and exec this makes two system calls, and allocates nothing.
+    unsafe { command.pre_exec(restrict) };
 }

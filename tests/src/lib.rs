@@ -15,12 +15,14 @@ use std::time::{Duration, Instant};
 pub use conversation::Conversation;
 pub use daemon::Daemon;
 pub use host::{
-    Footprint, children_of, is_alive, memory_limit, parents, private_kib, servers, signal,
-    stored_bytes,
+    Footprint, children_of, is_alive, limit_descriptors, memory_limit, parents, private_kib,
+    servers, signal, stored_bytes,
 };
 pub use http::{Api, Reply, output_of};
 pub use release::Release;
 pub use sandbox::Sandbox;
+
+pub const JSON: &str = "Content-Type: application/json";
 
 pub fn variable(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run `cargo xtask test`"))

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
 use serde_json::json;
-use warmfork_tests::{Finish, assert_fields, eventually, scratch, size, tool};
+use warmfork_tests::{Finish, JSON, assert_fields, eventually, scratch, size, tool};
 
 use super::{ODD, escape, noise};
 use crate::building::{Workshop, text};
@@ -72,6 +72,12 @@ pub fn files_keep_their_bytes_modes_and_names(shop: &Workshop) {
         "octal",
     );
     api.get(&at("", "a\0b")).refuses(400, "invalid_argument", "NUL");
+    api.put_bytes(&format!("{}%FF", at("", "x")), b"").refuses(400, "invalid_argument", "UTF-8");
+    api.send("DELETE", &at("", "/work"), &[JSON], r#"{"recursive": true}"#).refuses(
+        422,
+        "invalid_field",
+        "recursive",
+    );
     api.delete(&at("", "/work")).refuses(409, "file_error", "not empty");
     api.delete(&format!("{}&recursive=true", at("", "/work/.."))).refuses(
         409,
@@ -95,6 +101,26 @@ pub fn files_keep_their_bytes_modes_and_names(shop: &Workshop) {
     } else {
         as_nobody("/tmp/mine").refuses(409, "file_error", "the only user");
     }
+    api.put_bytes(&at("", "/work/link"), b"through").json(200);
+    assert_eq!(sandbox.sh("cat /nowhere"), "through");
+
+    // `rename` refuses the second move, and on an overlay the first too.
+    let survey = |folder: &str| {
+        let list = "find . -printf '%p %y %m %Ts %l\\n' -type f -exec md5sum {} ';' | sort";
+        sandbox.sh(&format!("cd {folder}; {list}"))
+    };
+    for (from, to) in [("/etc/default", "/etc/moved"), ("/work", "/dev/shm/work")] {
+        let before = survey(from);
+        sandbox.post("files/move", json!({"from": from, "to": to})).json(200);
+        assert_eq!(survey(to), before);
+        api.get(&at("/stat", from)).refuses(404, "file_not_found", from);
+    }
+    sandbox.post("files/move", json!({"from": "/dev", "to": "/dev/shm/dev"})).refuses(
+        409,
+        "file_error",
+        "inside itself",
+    );
+    sandbox.post("files/move", json!({"from": "/dev/shm/work", "to": "/work"})).json(200);
     api.delete(&format!("{}&recursive=true", at("", "/work"))).json(204);
     api.get(&at("/stat", "/work")).refuses(404, "file_not_found", "/work");
 }
@@ -135,6 +161,11 @@ pub fn folders_travel_whole_or_fail(shop: &Workshop) {
         assert_eq!(sandbox.sh("md5sum /tmp/one")[..32], tool("md5sum", &[file])[..32]);
     }
     shop.client(&["cp", &inside("/nonesuch"), text(&copy)]).finish().fails(1, &["/nonesuch"]);
+    // It is refused by name, though much of the archive would come before it.
+    sandbox.sh("mkdir /tmp/shut; cd /tmp/shut; for f in $(seq 9); do seq 50000 >$f; done; chmod 0 $(ls -U | tail -1)");
+    let user = if shop.is_microvm() { "&user=nobody" } else { "" };
+    let shut = sandbox.get(&format!("files/archive?path=/tmp/shut{user}"));
+    shut.refuses(403, "permission_denied", "the entry");
 
     let archive = |options: &[&str]| {
         let file = folder.path().join("archive.tar");

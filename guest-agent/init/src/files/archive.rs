@@ -1,6 +1,6 @@
 //! Folders as tar streams.
 
-use std::fs::{self, File};
+use std::fs::{self, DirEntry, File};
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
@@ -91,31 +91,40 @@ impl Folder {
 }
 
 pub fn pack(folder: &Path, socket: &UnixStream) -> Result<()> {
-    let mut pending = vec![(PathBuf::new(), fs::read_dir(folder)?)];
+    // Once the stream has begun, a failure can only break it, and its cause is lost.
+    visit(folder, |entry, _| match entry.file_type()?.is_file() {
+        true => Ok(rustix::fs::access(entry.path(), rustix::fs::Access::READ_OK)?),
+        false => Ok(()),
+    })?;
     // Never dropped, which would end the archive as if it were whole.
     let builder = Builder::new(BufWriter::with_capacity(MAX_PIECE_BYTES, socket));
     let mut builder = std::mem::ManuallyDrop::new(builder);
+    visit(folder, |entry, name| append(&mut builder, &entry.path(), name))?;
+    builder.finish()?;
+    Ok(builder.get_mut().flush()?)
+}
+
+/// Gives `work` each entry below `folder` and its name there, a folder before what it holds.
+fn visit(folder: &Path, mut work: impl FnMut(&DirEntry, &Path) -> io::Result<()>) -> Result<()> {
+    let mut pending = vec![(PathBuf::new(), fs::read_dir(folder)?)];
     while let Some((parent, entries)) = pending.last_mut() {
         let Some(entry) = entries.next().transpose()? else {
             pending.pop();
             continue;
         };
         let name = parent.join(entry.file_name());
-        let appended = append(&mut builder, &entry.path(), &name);
-        if let Some(inner) = appended.with_context(|| format!("the entry {name:?}"))? {
+        let inner = work(&entry, &name).and_then(|()| {
+            entry.file_type()?.is_dir().then(|| fs::read_dir(entry.path())).transpose()
+        });
+        if let Some(inner) = inner.with_context(|| format!("the entry {name:?}"))? {
             pending.push((name, inner));
         }
     }
-    builder.finish()?;
-    Ok(builder.get_mut().flush()?)
+    Ok(())
 }
 
-/// Gives a folder's entries. Sockets, devices and FIFOs are left out.
-fn append(
-    builder: &mut Builder<impl Write>,
-    path: &Path,
-    name: &Path,
-) -> io::Result<Option<fs::ReadDir>> {
+/// Sockets, devices and FIFOs are left out.
+fn append(builder: &mut Builder<impl Write>, path: &Path, name: &Path) -> io::Result<()> {
     let (metadata, mut header) = (fs::symlink_metadata(path)?, Header::new_gnu());
     header.set_metadata(&metadata);
     header.set_mode(metadata.permissions().mode() & 0o7777);
@@ -123,7 +132,6 @@ fn append(
         builder.append_link(&mut header, name, fs::read_link(path)?)?;
     } else if metadata.is_dir() {
         builder.append_data(&mut header, name, io::empty())?;
-        return fs::read_dir(path).map(Some);
     } else if metadata.is_file() {
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
         // A log may grow meanwhile, and the header has its size already.
@@ -133,5 +141,5 @@ fn append(
             return Err(io::Error::other("it shrank while it was read"));
         }
     }
-    Ok(None)
+    Ok(())
 }

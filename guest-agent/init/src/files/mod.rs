@@ -2,6 +2,7 @@
 //! rights and a slow disk stalls nothing else.
 
 mod archive;
+mod relocate;
 mod tasks;
 
 use std::io::{self, Read, Write};

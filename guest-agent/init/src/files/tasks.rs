@@ -11,7 +11,10 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use warmfork_protocol::{FileInfo, FileTask, MAX_LISTED, MAX_PIECE_BYTES};
 
-use super::archive;
+use super::{archive, relocate};
+
+/// As in the kernel.
+const MAX_LINKS: usize = 40;
 
 pub fn carry_out(task: &FileTask, input: impl Read, socket: &UnixStream) -> Result<()> {
     let (verb, path, done) = match task {
@@ -41,8 +44,7 @@ fn upload(path: &Path, mode: Option<u32>, input: impl Read, socket: &UnixStream)
     if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
         return Err(io::Error::from(Errno::ISDIR).into());
     }
-    // Through a link, as a program would write.
-    let target = fs::canonicalize(path).unwrap_or(path.into());
+    let target = through_links(path)?;
     let old = fs::metadata(&target).ok();
     if let Some(old) = &old {
         ensure!(old.is_file(), "it is not a regular file");
@@ -69,6 +71,17 @@ fn upload(path: &Path, mode: Option<u32>, input: impl Read, socket: &UnixStream)
     };
     fill().inspect_err(|_| drop(fs::remove_file(&draft)))?;
     describe(path, socket)
+}
+
+/// Where a program would write, even if nothing is there yet.
+fn through_links(path: &Path) -> io::Result<PathBuf> {
+    let mut path = path.to_owned();
+    for _ in 0..MAX_LINKS {
+        let Ok(target) = fs::read_link(&path) else { return Ok(path) };
+        path.pop();
+        path.push(target);
+    }
+    Err(Errno::LOOP.into())
 }
 
 /// Where a file is written until it is whole.
@@ -141,7 +154,16 @@ fn make_folder(path: &Path, mode: Option<u32>, socket: &UnixStream) -> Result<()
 fn rename(from: &Path, to: &Path, socket: &UnixStream) -> Result<()> {
     fs::symlink_metadata(from)?;
     to.parent().map_or(Ok(()), fs::create_dir_all)?;
-    fs::rename(from, to)?;
+    match fs::rename(from, to) {
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
+            // With a last `/`, a link would be followed.
+            let [from, to] = [from, to].map(|path| path.components().as_path());
+            let are_named = from.file_name().and(to.file_name()).is_some();
+            ensure!(are_named, "a path is the root, or ends in `.` or `..`");
+            relocate::by_copy(from, to)?;
+        }
+        renamed => renamed?,
+    }
     describe(to, socket)
 }
 
@@ -151,9 +173,12 @@ fn remove(path: &Path, is_recursive: bool) -> Result<()> {
     let is_folder = fs::symlink_metadata(path)?.is_dir();
     ensure!(!is_folder || fs::canonicalize(path)? != Path::new("/"), "it is the root");
     ensure!(path.file_name().is_some(), "it ends in `.` or `..`");
-    Ok(match (is_folder, is_recursive) {
-        (true, true) => fs::remove_dir_all(path),
-        (true, false) => fs::remove_dir(path),
-        (false, _) => fs::remove_file(path),
-    }?)
+    Ok(if is_folder && !is_recursive { fs::remove_dir(path) } else { remove_tree(path) }?)
+}
+
+pub fn remove_tree(path: &Path) -> io::Result<()> {
+    match fs::symlink_metadata(path)?.is_dir() {
+        true => fs::remove_dir_all(path),
+        false => fs::remove_file(path),
+    }
 }

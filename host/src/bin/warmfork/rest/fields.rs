@@ -43,21 +43,30 @@ pub async fn check(request: Request, next: Next) -> Reply<Response> {
     let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
     let method = request.method().as_str().to_ascii_lowercase();
     let operation = &DESCRIPTION["paths"][route][&method];
-    if !route.starts_with("/v1/") || operation.is_null() || SELF_CHECKED.contains(&route) {
+    if !route.starts_with("/v1/") || operation.is_null() {
         return Ok(next.run(request).await);
+    }
+    let query = request.uri().query().unwrap_or("");
+    // It would be read with U+FFFD in place of each such byte, and so name something else.
+    if percent_encoding::percent_decode_str(query).decode_utf8().is_err() {
+        discard(request.into_body().into_data_stream()).await;
+        return Err(Failure::invalid("the query is not UTF-8"));
     }
     let is_forkds = FORKD_ROUTES.iter().any(|it| it.split_once(' ') == Some((&method, route)));
     let mut unknown = Vec::new();
     let parameters = operation["parameters"].as_array().into_iter().flatten();
     let known = parameters.filter(|it| it["in"] == "query").filter_map(|it| it["name"].as_str());
     let known: Vec<_> = known.collect();
-    for (name, _) in form_urlencoded::parse(request.uri().query().unwrap_or("").as_bytes()) {
+    for (name, _) in form_urlencoded::parse(query.as_bytes()) {
         if !known.contains(&&*name) && unknown.len() < MAX_NAMED {
             unknown.push(complaint("parameter", "", &name, known.iter().copied()));
         }
     }
     let request = match &operation["requestBody"]["content"]["application/json"]["schema"] {
-        Value::Null if method == "post" && operation["requestBody"].is_null() => {
+        _ if SELF_CHECKED.contains(&route) => request,
+        Value::Null
+            if ["post", "delete"].contains(&&*method) && operation["requestBody"].is_null() =>
+        {
             let (head, bytes) = whole_body(request).await?;
             let body: Value = serde_json::from_slice(&bytes).unwrap_or_default();
             let names = body.as_object().into_iter().flat_map(|it| it.keys()).take(MAX_NAMED);

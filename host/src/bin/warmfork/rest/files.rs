@@ -154,7 +154,9 @@ async fn receive(upload: Reply<Upload>, request: Request) -> Reply<warmfork::Fil
 fn send(download: Download, content_type: &'static str) -> Response {
     let mode = AppendHeaders(download.mode().map(|mode| ("Warmfork-Mode", format!("{mode:o}"))));
     let pieces = stream::try_unfold(download, async |mut download| {
-        download.read().await.map(|piece| piece.map(|piece| (piece, download)))
+        let read = download.read().await;
+        let read = read.inspect_err(|error| tracing::warn!("a download broke off: {error}"));
+        read.map(|piece| piece.map(|piece| (piece, download)))
     });
     let headers = [(CONTENT_TYPE, content_type), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
     (headers, mode, axum::body::Body::from_stream(pieces)).into_response()
