@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use crate::custody::Share;
 use crate::snapshots::checked_name;
 use crate::{Config, Controller, Error, ErrorCode, lock};
 
@@ -56,6 +57,8 @@ struct Ledger {
 pub(crate) struct Charge {
     account: Account,
     bytes: u64,
+    /// Its part of the process's, which is given back at the same moment.
+    pub descriptors: Option<Share>,
 }
 
 impl Account {
@@ -66,14 +69,14 @@ impl Account {
         ledger.check_memory(count as u64 * bytes)?;
         ledger.sandboxes += count as u64;
         ledger.bytes += count as u64 * bytes;
-        Ok((0..count).map(|_| Charge { account: self.clone(), bytes }).collect())
+        Ok((0..count).map(|_| Charge { account: self.clone(), bytes, descriptors: None }).collect())
     }
 
     /// For one that exists already, whatever the quota.
     pub fn charge_existing(&self, bytes: u64) -> Charge {
         let ledger = &mut *lock(&self.0);
         (ledger.sandboxes, ledger.bytes) = (ledger.sandboxes + 1, ledger.bytes + bytes);
-        Charge { account: self.clone(), bytes }
+        Charge { account: self.clone(), bytes, descriptors: None }
     }
 
     /// `stored_bytes` is called only if there is a limit.

@@ -1,11 +1,8 @@
 //! Many sandboxes, one after another and all at once.
 
-use std::os::unix::process::CommandExt;
-
-use rustix::process::{Resource, Rlimit, Signal, setrlimit};
-use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
+use rustix::process::Signal;
 use serde_json::json;
-use warmfork_tests::{Daemon, scratch, size};
+use warmfork_tests::{Daemon, limit_descriptors, scratch, size};
 
 use crate::churn::{Churn, a_crowd_answers};
 use crate::recovery::Site;
@@ -36,15 +33,9 @@ fn a_soak_loses_and_leaks_nothing() {
 fn as_many_as_the_limit_on_descriptors_admits_are_adopted() {
     let (folder, count) = (scratch(), size(48, 1000));
     let start = || {
-        let (mut command, limit) = (command(folder.path()), Some(128 + 8 * count));
-        let restrict = move || {
-            setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit })?;
-            // Root would raise it again.
-            let _ = remove_capability_from_bounding_set(CapabilitySet::SYS_RESOURCE);
-            Ok(())
-        };
-        // SAFETY: between fork and exec this makes two system calls, and allocates nothing.
-        Daemon::start(unsafe { command.pre_exec(restrict) })
+        let mut command = command(folder.path());
+        limit_descriptors(&mut command, 128 + 8 * count);
+        Daemon::start(&mut command)
     };
     let mut daemon = start();
     let tag = default_tag(&daemon, "forkserver");

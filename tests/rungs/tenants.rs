@@ -1,9 +1,13 @@
 //! A tenant sees only its own, within its quota.
 
+use std::process::Command;
+
+use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use warmfork_tests::{
-    Api, Daemon, Finish, assert_fields, eventually, is_alive, scratch, tool, warmfork,
+    Api, Daemon, Finish, assert_fields, eventually, is_alive, limit_descriptors, scratch, tool,
+    warmfork,
 };
 
 use crate::building::text;
@@ -24,8 +28,13 @@ fn grant(folder: &TempDir, reds_quota: &str) {
 }
 
 fn start(folder: &TempDir, flags: &[&str]) -> (Daemon, [Api; 3]) {
+    start_with(folder, |serve| _ = serve.args(flags))
+}
+
+fn start_with(folder: &TempDir, adjust: impl FnOnce(&mut Command)) -> (Daemon, [Api; 3]) {
     let mut serve = command(&folder.path().join("data"));
-    serve.args(flags).arg("--access-file").arg(folder.path().join("access.toml"));
+    adjust(&mut serve);
+    serve.arg("--access-file").arg(folder.path().join("access.toml"));
     let daemon = Daemon::start(&mut serve);
     let names = ["admin", "red-builds", "blue-builds"];
     let clients = names.map(|name| daemon.bearing(&format!("a-token-for-{name}")));
@@ -168,11 +177,57 @@ fn a_tenants_sandboxes_are_adopted_and_still_count() {
     build(&red, "python").json(201);
     let sandbox = red.fork("python");
     sandbox.python("x = 'kept'");
-    assert!(first.stop(rustix::process::Signal::TERM).success());
+    assert!(first.stop(Signal::TERM).success());
 
     let (_second, [admin, red, blue]) = start(&folder, &[]);
     assert_eq!([admin, blue].map(|other| other.get(&sandbox.path()).status), [404; 2]);
     let one_more = red.post("/v1/sandboxes", json!({"snapshot_tag": "python"}));
     one_more.refuses(403, "quota_exceeded", "sandboxes is 1");
     assert_eq!(red.sandbox(sandbox.id()).python("x"), "'kept'");
+}
+
+#[test]
+fn creates_that_race_share_one_limit_on_descriptors() {
+    let (folder, room) = (scratch(), 12);
+    grant(&folder, "");
+    let start = || start_with(&folder, |serve| limit_descriptors(serve, 128 + 2 * 32 + 8 * room));
+    let (first, [_, red, blue]) = start();
+    let request = json!({"snapshot_tag": "python", "n": room});
+    [&red, &blue].iter().for_each(|tenant| drop(build(tenant, "python").json(201)));
+    let mut statuses = std::thread::scope(|scope| {
+        [&red, &blue, &red, &blue]
+            .map(|tenant| scope.spawn(|| tenant.post("/v1/sandboxes", request.clone()).status))
+            .map(|create| create.join().unwrap())
+    });
+    statuses.sort();
+    assert_eq!(statuses, [201, 429, 429, 429]);
+    assert!(first.stop(Signal::TERM).success());
+
+    let (_second, [_, red, blue]) = start();
+    let listed = [red, blue].map(|tenant| tenant.get("/v1/sandboxes").json(200));
+    let all = listed.iter().flat_map(|list| list.as_array().unwrap());
+    assert_eq!(all.filter(|info| info["status"] == "running").count() as u64, room);
+}
+
+#[test]
+fn a_struck_tenant_is_still_managed_and_a_damaged_one_stops_no_other() {
+    let folder = scratch();
+    grant(&folder, "[tenants.struck]");
+    let (first, [admin, ..]) = start(&folder, &[]);
+    let struck = admin.with("Warmfork-Tenant: struck");
+    build(&struck, "python").json(201);
+    let sandbox = struck.fork("python");
+    eventually("it is logged", || first.log().contains(&format!("created {}", sandbox.id())));
+    assert!(first.stop(Signal::TERM).success());
+    grant(&folder, "");
+    let catalog = folder.path().join("data/tenants/blue/catalog.db");
+    std::fs::write(&catalog, "no database".repeat(500)).unwrap();
+    let _ = std::fs::remove_file(catalog.with_extension("db-wal"));
+
+    let (second, [admin, red, blue]) = start(&folder, &[]);
+    blue.get("/v1/sandboxes").refuses(503, "unavailable", "tenant blue");
+    assert!(second.log().contains("cannot start tenant blue"));
+    red.get("/v1/sandboxes").json(200);
+    admin.with("Warmfork-Tenant: struck").delete(&sandbox.path()).json(204);
+    assert!(!is_alive(sandbox.pid()));
 }

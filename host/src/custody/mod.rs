@@ -5,6 +5,7 @@
 //! the roster as lost. Whatever the keeper was never told of ends with this process.
 
 mod adoption;
+mod descriptors;
 mod keeper;
 mod roster;
 mod scribe;
@@ -17,8 +18,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub(crate) use adoption::Inheritance;
+pub(crate) use descriptors::Share;
 use futures_util::future::join_all;
-use rustix::process::{Resource, getrlimit};
 use tokio::sync::{mpsc, oneshot};
 
 use self::scribe::Task;
@@ -28,17 +29,13 @@ use crate::{Controller, Error, ErrorCode, Rung, Sandbox, SandboxState, blocking,
 /// A predecessor that has been signalled takes a moment to notice.
 const NOTICE_TIME: Duration = Duration::from_millis(500);
 
-/// The most that one sandbox takes in any one process, with some to spare.
-const MICROVM_DESCRIPTORS: u64 = 20;
-const OTHER_DESCRIPTORS: u64 = 8;
-const SPARE_DESCRIPTORS: u64 = 128;
-
 pub(crate) struct Custody {
     /// Locked until it begins to stop. A successor that gets this one waits for the other.
     serving: Mutex<Option<File>>,
     /// Locked until it can no longer change a sandbox.
     owning: File,
     tasks: mpsc::UnboundedSender<Task>,
+    _descriptors: Option<Share>,
 }
 
 pub(crate) struct Claim {
@@ -88,26 +85,18 @@ impl Core {
 
         // Nothing may fail from here on: a sandbox that is dropped is killed.
         let tasks = scribe::start(self, keeper, inheritance.keys());
-        let _ = self.custody.set(Custody { serving: Some(serving).into(), owning, tasks });
+        let _descriptors = self.config.tenant.as_ref().map(|_| Share::of_tenant());
+        let serving = Some(serving).into();
+        let _ = self.custody.set(Custody { serving, owning, tasks, _descriptors });
         inheritance.adopt(self).await;
         Ok(())
     }
 
     /// Fails unless the keeper, and a successor, would have descriptors for `count` more sandboxes.
-    pub fn check_keepable(&self, rung: Rung, count: usize) -> Result<(), Error> {
-        let each = if rung == Rung::MicroVm { MICROVM_DESCRIPTORS } else { OTHER_DESCRIPTORS };
-        let total = (lock(&self.sandboxes).len() + count) as u64;
-        let (needed, limit) =
-            (SPARE_DESCRIPTORS + total * each, getrlimit(Resource::Nofile).current);
-        match limit.filter(|limit| needed > *limit && self.custody.get().is_some()) {
-            None => Ok(()),
-            Some(limit) => Err(Error::new(
-                ErrorCode::Overloaded,
-                format!(
-                    "{total} sandboxes need {needed} descriptors to outlive the daemon, and it may have \
-                 {limit}. Fix: raise `ulimit -Hn`, or `LimitNOFILE`"
-                ),
-            )),
+    pub fn reserve_descriptors(&self, rung: Rung, count: usize) -> Result<Vec<Share>, Error> {
+        match self.custody.get() {
+            Some(_) => Share::reserve(rung, count),
+            None => Ok((0..count).map(|_| Share::of_sandbox(rung)).collect()),
         }
     }
 

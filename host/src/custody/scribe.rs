@@ -165,7 +165,9 @@ impl Scribe {
                 (self.bases, self.users) = Default::default();
                 let changes = self.record(&controller.sandboxes()).await;
                 drop(self.roster.write(changes));
-                tracing::info!("a new keeper holds the sandboxes");
+                if self.keeper.is_some() {
+                    tracing::info!("a new keeper holds the sandboxes");
+                }
             }
             Err(error) => {
                 tracing::warn!("with no keeper, sandboxes end with this process: {error}")

@@ -47,7 +47,7 @@ impl Controller {
         stopwatch.lap("open");
         let terms = fork.terms_for(&snapshot)?;
         core.check_disk()?;
-        core.check_keepable(rung, fork.count)?;
+        let shares = core.reserve_descriptors(rung, fork.count)?;
         let identity = Identity {
             keep_seeds: fork.keep_seeds,
             env: fork.env.clone(),
@@ -55,7 +55,8 @@ impl Controller {
             ..Identity::default()
         };
         core.check_budget(fork.count, identity.most_memory(&snapshot))?;
-        let charges = core.account.charge(fork.count, identity.most_memory(&snapshot))?;
+        let mut charges = core.account.charge(fork.count, identity.most_memory(&snapshot))?;
+        charges.iter_mut().zip(shares).for_each(|(charge, share)| charge.descriptors = Some(share));
         let is_usual = !identity.keep_seeds && identity.memory_limit_bytes.is_none();
         let pooled = if is_usual { core.pools.take(&snapshot, fork.count) } else { Vec::new() };
         let (tickets, nursery) = match fork.count - pooled.len() {

@@ -46,6 +46,7 @@ pub(crate) use self::record::Record;
 pub(crate) use self::terms::{Heritage, Terms};
 pub use self::usage::Usage;
 use crate::controller::Core;
+use crate::custody::Share;
 use crate::fork::Newborn;
 use crate::guest::{CallError, Identity};
 use crate::tenants::Charge;
@@ -165,8 +166,9 @@ impl Sandbox {
         (rung, engine): (Rung, Option<Engine>),
         phase: Phase,
         history: History,
-        charge: Charge,
+        mut charge: Charge,
     ) -> Self {
+        charge.descriptors.get_or_insert_with(|| Share::of_sandbox(rung));
         Self(Arc::new(Child {
             core: Arc::downgrade(core),
             identity,

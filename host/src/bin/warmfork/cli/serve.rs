@@ -98,7 +98,8 @@ impl Arguments {
             AccessFiles { token: self.token_file, named_tokens: self.access_file }.follow()?;
         let listener = self.bind.listen(!access.borrow().is_open)?;
         let patience = Duration::from_secs(self.client_timeout_secs.into()) * config.time_scale;
-        let audit_path = self.audit_log.unwrap_or_else(|| config.data_dir.join("audit.log"));
+        let data_dir = config.data_dir.clone();
+        let audit_path = self.audit_log.unwrap_or_else(|| data_dir.join("audit.log"));
 
         (config.approved_snapshots, config.max_parents) =
             (self.approved_snapshot, self.max_parents);
@@ -130,7 +131,7 @@ impl Arguments {
                 set.with_context(|| format!("cannot keep a pool of {tag}"))?;
             }
             let door = Door { hosts: self.bind.hosts(self.allow_host), access, audit, patience };
-            let routes = tenants.start().await?;
+            let routes = tenants.start(&data_dir).await;
             tell_systemd();
             listener.serve(tls, (door, routes), stopping.clone()).await
         };

@@ -2,9 +2,10 @@
 //! needs to keep tenants apart.
 
 use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock};
 
-use anyhow::{Context, Result};
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
@@ -24,7 +25,7 @@ pub struct Tenants {
     own: Served,
     options: Options,
     access: watch::Receiver<Access>,
-    /// One that is struck from the file stays until a restart, so that an admin can clear it out.
+    /// One that is struck from the file stays, so that an admin can clear it out.
     named: RwLock<BTreeMap<String, Served>>,
     starting: Mutex<()>,
 }
@@ -51,19 +52,20 @@ impl Tenants {
         })
     }
 
-    /// Starts those that the access file names, now and when it changes: their times to live run
-    /// whether or not they call.
-    pub async fn start(self: &Arc<Self>) -> Result<Router> {
+    /// Starts those that have a folder, and those that the access file names, now and when it
+    /// changes: their times to live run whether or not they call.
+    pub async fn start(self: &Arc<Self>, data_dir: &Path) -> Router {
         let (tenants, mut access) = (self.clone(), self.access.clone());
-        self.catch_up().await?;
+        let folders = fs::read_dir(data_dir.join("tenants")).into_iter().flatten().flatten();
+        let folders = folders.filter(|folder| folder.path().is_dir());
+        let stored = folders.filter_map(|folder| folder.file_name().into_string().ok());
+        self.catch_up(stored.collect()).await;
         tokio::spawn(async move {
             while access.changed().await.is_ok() {
-                if let Err(error) = tenants.catch_up().await {
-                    tracing::error!("{error:#}");
-                }
+                tenants.catch_up(Vec::new()).await;
             }
         });
-        Ok(Router::new().fallback(dispatch).with_state(self.clone()))
+        Router::new().fallback(dispatch).with_state(self.clone())
     }
 
     pub fn expect_successor(&self) {
@@ -75,9 +77,11 @@ impl Tenants {
         join_all(self.controllers().iter().map(|controller| how(controller))).await;
     }
 
-    async fn catch_up(&self) -> Result<()> {
+    /// One that cannot start holds up no other.
+    async fn catch_up(&self, stored: Vec<String>) {
         let _turn = self.starting.lock().await;
-        let (wanted, mut outcome) = (self.access.borrow().named.tenants.clone(), Ok(()));
+        let mut wanted = self.access.borrow().named.tenants.clone();
+        stored.into_iter().for_each(|name| _ = wanted.entry(name).or_default());
         for (name, quota) in wanted {
             if let Some(served) = self.find(&name) {
                 served.controller.set_quota(quota);
@@ -90,10 +94,9 @@ impl Tenants {
                     let mut named = self.named.write().unwrap_or_else(PoisonError::into_inner);
                     named.insert(name, Served { controller, routes });
                 }
-                Err(error) => outcome = Err(error).context(format!("cannot start tenant {name}")),
+                Err(error) => tracing::error!("cannot start tenant {name}: {error}"),
             }
         }
-        outcome
     }
 
     fn find(&self, name: &str) -> Option<Served> {
@@ -113,7 +116,7 @@ impl Tenants {
             let text = format!("tenant {name:?} not found");
             return Err(Failure::new(StatusCode::NOT_FOUND, "tenant_not_found", text));
         }
-        let _ = self.catch_up().await;
+        self.catch_up(Vec::new()).await;
         self.find(name).map(|served| served.routes).ok_or_else(|| {
             let text = format!("tenant {name} could not be started: see the daemon's log");
             Failure::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", text)

@@ -54,6 +54,9 @@ pub async fn create(
     let mut sandboxes: Vec<_> = made.filter_map(|id| daemon.controller.sandbox(id).ok()).collect();
     if sandboxes.is_empty() {
         sandboxes = daemon.controller.fork(receipt.into_iter().fold(fork, Fork::receipt)).await?;
+        // The request's id on this line leads to its token, in the audit log.
+        let ids: Vec<_> = sandboxes.iter().map(warmfork::Sandbox::id).collect();
+        tracing::info!("created {}", ids.join(" "));
     }
     Ok((StatusCode::CREATED, Json(sandboxes.iter().map(|it| daemon.describe(it)).collect())))
 }
