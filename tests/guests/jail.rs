@@ -55,6 +55,19 @@ pub fn assert_unprivileged(pid: u32) {
     }
 }
 
+/// For each of its descriptors and mappings of these files, whether it could change the file.
+fn holds_on(pid: u32, files: &[fs::Metadata]) -> Vec<bool> {
+    let inode = |file: &fs::Metadata| (file.dev(), file.ino());
+    let links =
+        ["fd", "map_files"].map(|kind| fs::read_dir(format!("/proc/{pid}/{kind}")).unwrap());
+    let links = links.into_iter().flatten().map(|link| link.unwrap().path());
+    let is_one = |link: &PathBuf| {
+        fs::metadata(link).is_ok_and(|held| files.iter().any(|file| inode(file) == inode(&held)))
+    };
+    // Such a link's mode is that with which its file was opened.
+    links.filter(is_one).map(|link| link.symlink_metadata().unwrap().mode() & 0o200 != 0).collect()
+}
+
 pub fn each_monitor_is_confined(world: &World) {
     needs_root();
     let children = world.daemon().fork_many(&world.python(), 2);
@@ -71,7 +84,11 @@ pub fn each_monitor_is_confined(world: &World) {
         usize::from(world.engine == "firecracker"),
         "only Firecracker has a disk server"
     );
+    let stored = fs::read_dir(world.data_dir().join("blobs")).unwrap();
+    let stored: Vec<_> = stored.map(|file| file.unwrap().metadata().unwrap()).collect();
     for pid in helpers.into_iter().chain([pids[0]]) {
+        let could_write = holds_on(pid, &stored);
+        assert!(!could_write.is_empty() && !could_write.contains(&true), "{could_write:?}");
         assert_unprivileged(pid);
         assert_eq!(
             (status(pid, "Uid"), status(pid, "Groups")),

@@ -125,6 +125,10 @@ pub fn a_sandbox_is_deleted_in_any_state(world: &World) {
     let paused = daemon.fork(&tag);
     paused.post("pause", json!({})).json(200);
     delete_twice(&paused.path());
+    let failed = daemon.fork(&tag);
+    signal(failed.pid(), Signal::KILL);
+    eventually("it is lost", || daemon.get(&failed.path()).json(200)["status"] == "lost");
+    delete_twice(&failed.path());
 
     for verb in ["branch", "pause"] {
         let busy = daemon.fork(&tag);
