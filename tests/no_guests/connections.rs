@@ -9,7 +9,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use rustix::process::Signal;
-use warmfork_tests::{Daemon, Finish, scaled, scratch, tool, variable, warmfork};
+use warmfork_tests::{
+    Daemon, Finish, eventually, limit_descriptors, scaled, scratch, tool, variable, warmfork,
+};
 
 use crate::daemon;
 
@@ -54,6 +56,7 @@ fn a_web_page_cannot_drive_it() {
         ("Host: localhost:8889\r\nOrigin: http://page.test", "foreign_origin"),
         ("Host: localhost:8889\r\nOrigin: http://localhost:3000", "foreign_origin"),
         ("Host: localhost:8889\r\nOrigin: null", "foreign_origin"),
+        ("Host: localhost:8889\r\nSec-Fetch-Site: cross-site", "foreign_origin"),
     ] {
         let reply = ask(foreign);
         assert!(reply.starts_with("HTTP/1.1 403") && reply.contains(code), "{foreign}: {reply}");
@@ -77,6 +80,16 @@ fn slow_and_oversized_requests_are_cut_off() {
         !hear(&daemon, [format!("{head}X: {}\r\n\r\n", "x".repeat(1 << 20))]).contains(" 201 ")
     );
     assert_eq!(daemon.get("/kv/page").status, 404);
+}
+
+#[test]
+fn idle_connections_leave_descriptors_for_the_rest() {
+    let (daemon, _folder) = daemon(|command, _| limit_descriptors(command, 400));
+    let idle: Vec<_> = (0..100).map(|_| TcpStream::connect(&daemon.address).unwrap()).collect();
+    let ask = || hear(&daemon, ["GET /healthz HTTP/1.0\r\n\r\n".to_owned()]);
+    eventually("no more are served", || ask().is_empty());
+    drop(idle);
+    eventually("there is room again", || ask().contains(" 200 "));
 }
 
 #[test]
@@ -125,10 +138,10 @@ fn a_unix_socket_serves_its_owner_or_a_group() {
     slow.read_exact(&mut [0]).unwrap();
     warmfork_tests::signal(second.pid(), Signal::TERM);
     let connects = || std::os::unix::net::UnixStream::connect(&socket).is_ok();
-    warmfork_tests::eventually("it has stopped listening", || !connects());
+    eventually("it has stopped listening", || !connects());
     let third = std::thread::scope(|scope| {
         let third = scope.spawn(|| Daemon::start(&mut serve()));
-        warmfork_tests::eventually("its successor listens", connects);
+        eventually("its successor listens", connects);
         drop(slow);
         third.join().unwrap()
     });

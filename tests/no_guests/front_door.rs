@@ -37,7 +37,9 @@ fn every_path_but_health_needs_the_token() {
         |value: String| daemon.send("GET", "/version", &[&format!("Authorization: {value}")], "");
     with(format!("Bearer {TOKEN}")).json(200);
     with(format!("Bearer  {TOKEN} ")).json(200);
-    with(format!("bearer {TOKEN}")).refuses(401, "unauthorized", "missing bearer token");
+    with(format!("bearer {TOKEN}")).json(200);
+    with(format!("Digest {TOKEN}")).refuses(401, "unauthorized", "missing bearer token");
+    assert_eq!(daemon.get("/version").header("www-authenticate"), Some("Bearer"));
     with(format!("Bearer {TOKEN}0")).refuses(401, "unauthorized", "invalid bearer token");
 }
 
@@ -126,4 +128,10 @@ fn the_audit_log_has_a_line_for_each_request() {
             && lines[0]["ts"].as_str().unwrap().len() == "2026-01-01T00:00:00Z".len()
     );
     assert!(!log.contains(TOKEN) && !daemon.log().contains(TOKEN));
+
+    let [current, rotated] = ["logs/audit", "logs/audit.1"].map(|name| folder.path().join(name));
+    fs::rename(&current, &rotated).unwrap();
+    daemon.get("/healthz").json(200);
+    assert_eq!(fs::read_to_string(rotated).unwrap(), log);
+    assert!(fs::read_to_string(current).unwrap().contains("/healthz"));
 }

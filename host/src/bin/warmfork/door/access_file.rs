@@ -44,7 +44,12 @@ struct Tenant {
 }
 
 pub(super) fn read(path: &Path) -> Result<Named> {
-    parse(&text::read_file(path, "the access file")?).with_context(|| path.display().to_string())
+    let text = text::read_file(path, "the access file")?;
+    let named = parse(&text).with_context(|| path.display().to_string())?;
+    if named.tokens.is_empty() {
+        tracing::warn!("{} names no token, so it lets nobody in", path.display());
+    }
+    Ok(named)
 }
 
 fn parse(text: &str) -> Result<Named> {

@@ -1,11 +1,11 @@
 //! One JSON line for each request.
 
-use std::fs::File;
+use std::fs::{self, File, OpenOptions};
 use std::hash::{BuildHasher, RandomState};
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
-use std::sync::Arc;
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result};
@@ -22,18 +22,39 @@ const CLIENT_LEFT: u16 = 499;
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_FIELD_CHARACTERS: usize = 1024;
 
-pub struct AuditLog(File);
+pub struct AuditLog {
+    path: PathBuf,
+    file: Mutex<File>,
+}
 
 impl AuditLog {
     pub fn open(path: &Path) -> Result<Arc<Self>> {
-        let open = || {
-            path.parent().map(std::fs::create_dir_all).transpose()?;
-            File::options().append(true).create(true).mode(0o600).open(path)
-        };
-        open().map(|file| Self(file).into()).with_context(|| {
+        let file = open_to_append(path).with_context(|| {
             format!("cannot open the audit log {} (see --audit-log)", path.display())
-        })
+        })?;
+        Ok(Self { path: path.into(), file: file.into() }.into())
     }
+
+    /// Starts a new file if a rotation has taken the old one's name.
+    fn append(&self, line: &str) -> io::Result<()> {
+        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let inode = |file: io::Result<fs::Metadata>| file.ok().map(|it| (it.dev(), it.ino()));
+        if inode(fs::metadata(&self.path)) != inode(file.metadata())
+            && let Ok(new) = append_options().open(&self.path)
+        {
+            *file = new;
+        }
+        file.write_all(line.as_bytes())
+    }
+}
+
+fn open_to_append(path: &Path) -> io::Result<File> {
+    path.parent().map(fs::create_dir_all).transpose()?;
+    append_options().open(path)
+}
+
+fn append_options() -> OpenOptions {
+    File::options().append(true).create(true).mode(0o600).clone()
 }
 
 /// Written when dropped, so that hanging up does not keep a request out of the log.
@@ -95,7 +116,7 @@ impl Drop for Entry {
             "token": self.caller.as_ref().and_then(|caller| caller.token_name.as_ref()),
             "tenant": self.caller.as_ref().and_then(|caller| caller.tenant.as_ref()),
         });
-        if let Err(error) = (&self.log.0).write_all(format!("{entry}\n").as_bytes()) {
+        if let Err(error) = self.log.append(&format!("{entry}\n")) {
             tracing::error!("cannot write to the audit log: {error}");
         }
     }

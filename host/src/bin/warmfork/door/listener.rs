@@ -19,6 +19,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use tokio::sync::watch;
 
+use super::crowding::Capped;
 use super::{Door, Hosts};
 use crate::cli::signals::Stopping;
 
@@ -146,6 +147,7 @@ impl Listener {
             Self::Unix(listener, file) => {
                 tracing::info!("listening on unix://{}", file.0.display());
                 configure(axum_server::from_unix(listener)?, patience, stopping, closing)
+                    .map(Capped::new)
                     .serve(routes)
                     .await
             }
@@ -156,8 +158,10 @@ impl Listener {
                     configure(axum_server::from_tcp(listener)?, patience, stopping, closing);
                 let plain = NoDelayAcceptor::new();
                 match tls.map(RustlsAcceptor::new) {
-                    Some(tls) => server.acceptor(tls.acceptor(plain)).serve(routes).await,
-                    None => server.acceptor(plain).serve(routes).await,
+                    Some(tls) => {
+                        server.acceptor(Capped::new(tls.acceptor(plain))).serve(routes).await
+                    }
+                    None => server.acceptor(Capped::new(plain)).serve(routes).await,
                 }
             }
         }?)

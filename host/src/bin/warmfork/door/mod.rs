@@ -6,6 +6,7 @@
 
 mod access_file;
 mod audit;
+mod crowding;
 pub mod listener;
 mod origin;
 mod pace;

@@ -25,6 +25,11 @@ impl Hosts {
             let text = format!("this daemon is not {:?}: see `serve --allow-host`", shown(host));
             return refuse("foreign_host", text);
         }
+        // A page's images and links send no `Origin`.
+        let site = headers.get("Sec-Fetch-Site");
+        if site.is_some_and(|site| site == "cross-site" || site == "same-site") {
+            return refuse("foreign_origin", "another site's page may not call this".into());
+        }
         let is_own = |origin: &HeaderValue| {
             let site = origin.to_str().ok().and_then(|it| it.split_once("://"));
             let both = site.zip(headers.get(HOST));

@@ -92,9 +92,9 @@ impl Access {
 
     fn bearer(&self, headers: &HeaderMap) -> Reply<Caller> {
         let refusal = |text| Failure::new(StatusCode::UNAUTHORIZED, "unauthorized", text);
-        let given =
-            headers.get(AUTHORIZATION).and_then(|it| it.as_bytes().strip_prefix(b"Bearer "));
-        let given = given.map(<[u8]>::trim_ascii).filter(|given| !given.is_empty());
+        let given = headers.get(AUTHORIZATION).and_then(|it| it.as_bytes().split_at_checked(7));
+        let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer "));
+        let given = given.map(|(_, token)| token.trim_ascii()).filter(|given| !given.is_empty());
         let digest = Sha256::digest(given.ok_or_else(|| refusal("missing bearer token"))?);
         let is_given = |token: &Token| bool::from(digest.ct_eq(&token.0));
         match self.named.tokens.iter().find(|(token, _)| is_given(token)) {

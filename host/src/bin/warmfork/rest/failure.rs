@@ -4,7 +4,7 @@ use axum::Json;
 use axum::body::{BodyDataStream, Bytes};
 use axum::extract::Request;
 use axum::extract::rejection::{JsonRejection, PathRejection, QueryRejection};
-use axum::http::header::RETRY_AFTER;
+use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::Next;
@@ -88,7 +88,8 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let retry =
             (self.0 == StatusCode::TOO_MANY_REQUESTS).then_some((RETRY_AFTER, RETRY_SECONDS));
-        (self.0, AppendHeaders(retry), Json(self.into_body())).into_response()
+        let scheme = (self.0 == StatusCode::UNAUTHORIZED).then_some((WWW_AUTHENTICATE, "Bearer"));
+        (self.0, AppendHeaders(retry.or(scheme)), Json(self.into_body())).into_response()
     }
 }
 
