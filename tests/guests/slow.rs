@@ -9,6 +9,7 @@ const SLOW_IN_THE_LAB: &[&str] = &[
     "branch::a_guest_that_never_settles_is_one_instant",
     "branch::a_stream_survives_many_branches",
     "branch::the_tree_search_example_solves_its_task",
+    "conformance::a_runaway_ends_in_a_typed_result",
     "crashes::a_kill_on_a_full_disk_loses_and_leaks_nothing",
     "crashes::served_memory_and_deleted_tags_are_adopted",
     "disk::a_killed_build_leaves_its_image_clean",
