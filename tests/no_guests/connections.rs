@@ -85,9 +85,15 @@ fn slow_and_oversized_requests_are_cut_off() {
 #[test]
 fn idle_connections_leave_descriptors_for_the_rest() {
     let (daemon, _folder) = daemon(|command, _| limit_descriptors(command, 400));
-    let idle: Vec<_> = (0..100).map(|_| TcpStream::connect(&daemon.address).unwrap()).collect();
+    // A reply shows that it has its place.
+    let idle = [(); 100].map(|()| {
+        let mut stream = TcpStream::connect(&daemon.address).unwrap();
+        stream.write_all(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
+        stream.read_exact(&mut [0]).unwrap();
+        stream
+    });
     let ask = || hear(&daemon, ["GET /healthz HTTP/1.0\r\n\r\n".to_owned()]);
-    eventually("no more are served", || ask().is_empty());
+    assert_eq!(ask(), "");
     drop(idle);
     eventually("there is room again", || ask().contains(" 200 "));
 }
