@@ -6,7 +6,9 @@ use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use warmfork_tests::{Api, Daemon, assert_fields, eventually, is_alive, scaled, signal, size};
+use warmfork_tests::{
+    Api, Daemon, JSON, assert_fields, eventually, is_alive, scaled, signal, size,
+};
 
 use super::{Site, delete_sandboxes, listed};
 use crate::working::network::{echoed, run_outside, serve_echo};
@@ -31,15 +33,12 @@ pub fn sandboxes_outlive_a_kill_and_an_upgrade(site: &Site) {
     cat.write("", "one\n");
     let address = rich.post("ports", json!({"port": 7000})).json(201)["address"].clone();
     let relabel = json!({"labels": {"kind": "changed"}}).to_string();
-    first.send("PATCH", &rich.path(), &["Content-Type: application/json"], relabel).json(200);
+    first.send("PATCH", &rich.path(), &[JSON], relabel).json(200);
     let ended = first.fork(site.tag);
     signal(ended.pid(), Signal::KILL);
     eventually("it is lost", || ended.get("").json(200)["status"] == "lost");
 
-    // These belong to nobody, and so go with the daemon.
-    let pool = json!({"min": 1}).to_string();
-    let route = format!("/v1/pools/{}", site.tag);
-    first.send("PUT", &route, &["Content-Type: application/json"], pool).json(200);
+    // A build and a pool belong to nobody, and so go with the daemon.
     let recipe =
         format!("base = '{}'\n[[step]]\nrun = 'echo $((6 * 7))-begun; sleep 6000'", site.tag);
     let build = first.post("/v1/builds", json!({"tag": "unfinished", "recipe": recipe})).json(202);
@@ -50,6 +49,9 @@ pub fn sandboxes_outlive_a_kill_and_an_upgrade(site: &Site) {
     pids.extend(before.iter().filter_map(|info| Some(info["pid"].as_u64()? as u32)));
     let mut daemon = first;
     for (how, heard) in [(Signal::KILL, "one\ntwo\n"), (Signal::TERM, "one\ntwo\ntwo\n")] {
+        let (route, pool) = (format!("/v1/pools/{}", site.tag), json!({"min": 1}).to_string());
+        daemon.send("PUT", &route, &[JSON], pool).json(200);
+        eventually("the pool is full", || daemon.get("/v1/pools").json(200)[0]["ready"] == 1);
         assert_eq!(daemon.stop(how).success(), how == Signal::TERM);
         daemon = site.start();
         assert_fields!(create(&daemon)[0], {"id": rich.id()});
