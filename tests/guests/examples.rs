@@ -1,10 +1,11 @@
 //! The recipes in `examples/`, each built as it is written, and the workloads of `tests/sdk` on them.
 
+use std::path::Path;
 use std::process::Command;
 use std::time::UNIX_EPOCH;
 
 use serde_json::{Value, json};
-use warmfork_tests::{Finish, Sandbox, assert_fields, variable};
+use warmfork_tests::{Finish, Sandbox, assert_fields, eventually, variable};
 
 use crate::working::network::run_outside;
 use crate::world::{World, assert_all_differ};
@@ -31,7 +32,12 @@ fn run_workload(world: &World, name: &str, tag: &str) {
     workload.args(["sdk/workloads.py", name, tag]).env_remove("WARMFORK_TOKEN");
     workload.env("WARMFORK_DATA_DIR", world.data_dir());
     assert_eq!(workload.env("WARMFORK_URL", world.daemon().url()).finish().ok(), "all checked\n");
-    world.await_nothing_since(&before);
+    // Forks may have had the snapshot compacted, which gives it a new layer.
+    eventually("only the snapshot is left", || {
+        let info = world.info(tag);
+        let own = info["files"].as_array().unwrap().iter().map(|it| it["path"].as_str().unwrap());
+        world.footprint().without_blobs(own.map(Path::new)).since(&before).is_empty()
+    });
 }
 
 pub fn rollouts_are_searched_and_graded_through_the_sdk(world: &World) {

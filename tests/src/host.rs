@@ -35,11 +35,13 @@ impl Footprint {
         }
         let files = controllers.iter().flat_map(|path| children(path)).chain(controllers.clone());
         found.extend(files.map(|path| path.display().to_string()));
-        // By inode, since a blob is renamed when it becomes durable.
-        let blobs =
-            children(&data_dir.join("blobs")).into_iter().filter_map(|path| path.metadata().ok());
-        found.extend(blobs.map(|blob| format!("blob {} of {} bytes", blob.ino(), blob.len())));
+        found.extend(children(&data_dir.join("blobs")).iter().filter_map(|path| blob(path)));
         Self(found)
+    }
+
+    pub fn without_blobs<'a>(mut self, paths: impl Iterator<Item = &'a Path>) -> Self {
+        paths.filter_map(blob).for_each(|blob| _ = self.0.remove(&blob));
+        self
     }
 
     pub fn count(&self) -> usize {
@@ -50,6 +52,11 @@ impl Footprint {
     pub fn since<'a>(&'a self, earlier: &'a Self) -> Vec<&'a String> {
         self.0.difference(&earlier.0).collect()
     }
+}
+
+/// By inode, since a blob is renamed when it becomes durable.
+fn blob(path: &Path) -> Option<String> {
+    path.metadata().ok().map(|blob| format!("blob {} of {} bytes", blob.ino(), blob.len()))
 }
 
 fn members(cgroup: &Path) -> String {
