@@ -1,6 +1,6 @@
 //! One JSON line for each request.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -40,7 +40,7 @@ impl AuditLog {
         let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
         let inode = |file: io::Result<fs::Metadata>| file.ok().map(|it| (it.dev(), it.ino()));
         if inode(fs::metadata(&self.path)) != inode(file.metadata())
-            && let Ok(new) = append_options().open(&self.path)
+            && let Ok(new) = open_to_append(&self.path)
         {
             *file = new;
         }
@@ -50,11 +50,7 @@ impl AuditLog {
 
 fn open_to_append(path: &Path) -> io::Result<File> {
     path.parent().map(fs::create_dir_all).transpose()?;
-    append_options().open(path)
-}
-
-fn append_options() -> OpenOptions {
-    File::options().append(true).create(true).mode(0o600).clone()
+    File::options().append(true).create(true).mode(0o600).open(path)
 }
 
 /// Written when dropped, so that hanging up does not keep a request out of the log.
