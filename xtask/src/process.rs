@@ -6,6 +6,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+const SHOWN_BYTES: usize = 4096;
+
 pub trait Run {
     /// Runs to the end, and gives the status as a shell would.
     fn exit_code(&mut self) -> Result<u8>;
@@ -13,6 +15,8 @@ pub trait Run {
     fn succeed(&mut self) -> Result<()>;
     /// As `succeed`, and gives the program's stdout.
     fn read(&mut self) -> Result<String>;
+    /// As `succeed`, and shows the end of what the program wrote only if it failed.
+    fn quietly(&mut self) -> Result<()>;
     /// Has the kernel kill the program when this process ends, however it ends.
     /// The signal follows the spawning thread, so spawn from the main one.
     fn die_with_us(&mut self) -> &mut Self;
@@ -35,6 +39,14 @@ impl Run for Command {
         let output = output.with_context(|| format!("cannot start {}", name(self)))?;
         ensure!(output.status.success(), "{} failed ({})", name(self), output.status);
         Ok(String::from_utf8(output.stdout)?)
+    }
+
+    fn quietly(&mut self) -> Result<()> {
+        let output = self.output().with_context(|| format!("cannot start {}", name(self)))?;
+        let written = [output.stdout, output.stderr].concat();
+        let end = String::from_utf8_lossy(&written[written.len().saturating_sub(SHOWN_BYTES)..]);
+        ensure!(output.status.success(), "{} failed ({}):\n{end}", name(self), output.status);
+        Ok(())
     }
 
     fn die_with_us(&mut self) -> &mut Self {

@@ -10,6 +10,7 @@
 
 mod boot;
 mod devices;
+mod emulator;
 mod guest_files;
 mod job;
 mod lock;
@@ -30,12 +31,8 @@ use guest_files::GuestFiles;
 /// On tmpfs, and first on the lab's `PATH`.
 const BIN_DIR: &str = "/lab/bin";
 
-const PROGRAMS: [(&str, &str); 4] = [
-    ("qemu-system-x86_64", "qemu-system-x86"),
-    ("depmod", "kmod"),
-    ("mkfs.ext4", "e2fsprogs"),
-    ("mkfs.xfs", "xfsprogs"),
-];
+const PROGRAMS: [(&str, &str); 3] =
+    [("depmod", "kmod"), ("mkfs.ext4", "e2fsprogs"), ("mkfs.xfs", "xfsprogs")];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -100,6 +97,7 @@ pub fn main(args: Args) -> Result<u8> {
 /// A lab that is set up, and not booted yet.
 pub struct Lab {
     hardware: Hardware,
+    emulator: PathBuf,
     kernel: boot::Kernel,
     guest_files: GuestFiles,
     job: job::Script,
@@ -116,10 +114,7 @@ impl Lab {
         let cache = Cache::at(Cache::default_dir()?);
         let kernel = boot::Kernel::fetch(&cache, hardware.kernel)?;
         let guest_files = GuestFiles::fetch(&cache)?;
-
-        if hardware.virtual_clock {
-            say!("on the virtual clock QEMU can hang a guest of two vCPUs; see docs/testing.md");
-        }
+        let emulator = emulator::program()?;
 
         let mut job = job::Script::default();
         job.step(["mkdir", BIN_DIR]);
@@ -127,7 +122,7 @@ impl Lab {
         // The virtual clock jumps ahead while the lab waits for 9p or a disk.
         guest_files.mount(&mut job, hardware.virtual_clock);
         let results = cargo::target_dir().join("lab/results");
-        let mut lab = Self { hardware, kernel, guest_files, job, results };
+        let mut lab = Self { hardware, emulator, kernel, guest_files, job, results };
 
         lab.cd(&env::current_dir()?);
         lab.env("WARMFORK_TIME_SCALE", if lab.hardware.virtual_clock { "1" } else { "10" });
@@ -187,6 +182,7 @@ impl Lab {
         fs::create_dir_all(&self.results).with_context(|| self.results.display().to_string())?;
         let machine = qemu::Machine {
             hardware: &self.hardware,
+            emulator: &self.emulator,
             kernel: &self.kernel.elf(),
             initramfs: &self.kernel.initramfs()?,
             image_disk: &self.guest_files.image_disk()?,

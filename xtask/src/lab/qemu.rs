@@ -10,11 +10,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::devices::{self, Devices, Disks, Unnamed};
 use super::{Hardware, prepared};
-use crate::machine::program;
 use crate::process::Run;
 use crate::say;
 
-const QEMU: &str = "qemu-system-x86_64";
 /// QEMU translates code afresh for each address that it runs at, so programs keep theirs.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check \
     cryptomgr.notests norandmaps";
@@ -23,12 +21,6 @@ const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 mitigations=off no_
 const WAITING: &str = "waiting for a job";
 const SAVE: &str = "migrate_set_parameter max-bandwidth 10G\nmigrate \"exec:cat >state\"\n\
     info migrate\nquit\n";
-
-/// QEMU's `VMRUN` changes the CPU's interrupt requests without their lock, so it can drop the lab's
-/// timer. A guest that then spins keeps the only CPU for ever. Any later interrupt delivers the
-/// timer too, so a key is pressed now and then.
-const NUDGE: &[u8] = b"sendkey shift\n";
-const NUDGE_PERIOD: Duration = Duration::from_millis(250);
 
 /// In place of a status, this has the emulator killed.
 const CUT: &str = "cut";
@@ -40,6 +32,7 @@ const CONSOLE_LINES_SHOWN: usize = 40;
 
 pub struct Machine<'a> {
     pub hardware: &'a Hardware,
+    pub emulator: &'a Path,
     pub kernel: &'a Path,
     pub initramfs: &'a [u8],
     pub image_disk: &'a Path,
@@ -51,7 +44,7 @@ impl Machine<'_> {
     /// The folder of this machine's saved state. Boots it, if that has never been done.
     pub fn booted(&self) -> Result<PathBuf> {
         let software = (
-            program(QEMU)?.arg("--version").read()?,
+            (self.emulator, Command::new(self.emulator).arg("--version").read()?),
             self.kernel,
             KERNEL_ARGUMENTS,
             self.initramfs,
@@ -64,11 +57,9 @@ impl Machine<'_> {
     pub fn resume(&self, booted: &Path, job: &[u8], limit: Option<Duration>) -> Result<Option<u8>> {
         let start = Instant::now();
         let mut emulator = self.start(booted, job, |qemu| {
-            qemu.args(["-incoming", "exec:cat state", "-monitor", "stdio"]);
-            qemu.stdin(Stdio::piped()).stdout(Stdio::null())
+            qemu.args(["-incoming", "exec:cat state", "-monitor", "none"]).stdin(Stdio::null())
         })?;
-        let mut monitor = emulator.process.stdin.take().context("QEMU has no monitor")?;
-        let (mut status, mut nudged) = (Vec::new(), start);
+        let mut status = Vec::new();
         loop {
             // In this order, no output that came before the end is missed.
             let running = emulator.check_running();
@@ -86,12 +77,6 @@ impl Machine<'_> {
             if limit.is_some_and(|limit| start.elapsed() > limit) {
                 say!("the lab was stopped at its time limit");
                 return Ok(Some(TIMED_OUT));
-            }
-            // On the virtual clock the CPU's own thread runs the timers, and keys would be counted.
-            if !self.hardware.virtual_clock && nudged.elapsed() >= NUDGE_PERIOD {
-                // If QEMU has gone, the next round says why.
-                let _ = monitor.write_all(NUDGE);
-                nudged = Instant::now();
             }
             sleep(POLL);
         }
@@ -132,7 +117,7 @@ impl Machine<'_> {
         adjust: impl FnOnce(&mut Command) -> &mut Command,
     ) -> Result<Emulator> {
         let (devices, initramfs) = (Devices::new(job)?, Unnamed::holding(self.initramfs)?);
-        let mut qemu = program(QEMU)?;
+        let mut qemu = Command::new(self.emulator);
         qemu.args(devices::board(self.hardware)).arg("-kernel").arg(self.kernel);
         qemu.args(["-initrd", &initramfs.path(), "-append", KERNEL_ARGUMENTS]);
         devices.attach(&mut qemu, self.disks, self.image_disk, self.results)?;

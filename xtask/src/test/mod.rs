@@ -2,7 +2,6 @@
 
 mod images;
 mod lint;
-mod packages;
 mod suites;
 mod tools;
 

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 
-use super::packages::Packages;
+use crate::debian::Packages;
 use crate::process::Run;
 use crate::{cargo, machine, say};
 

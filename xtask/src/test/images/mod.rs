@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::packages::Packages;
+use crate::debian::Packages;
 use crate::lab::prepared;
 use crate::process::Run;
 use crate::{machine, say};
@@ -20,7 +20,7 @@ const SOURCES: [&str; 6] = [
     include_str!("mod.rs"),
     include_str!("services.rs"),
     include_str!("tree.rs"),
-    include_str!("../packages.rs"),
+    include_str!("../../debian.rs"),
     services::NODE_ENTRYPOINT,
     services::POSTGRES_ENTRYPOINT,
 ];

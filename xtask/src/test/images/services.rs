@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::small_system;
 use super::tree::Tree;
-use crate::test::packages::Packages;
+use crate::debian::Packages;
 
 pub const NODE_ENTRYPOINT: &str = include_str!("node-entrypoint.sh");
 pub const POSTGRES_ENTRYPOINT: &str = include_str!("postgres-entrypoint.sh");

@@ -8,9 +8,9 @@ use std::process::Command;
 use anyhow::Result;
 use tempfile::TempDir;
 
+use crate::debian::Packages;
 use crate::machine;
 use crate::process::Run;
-use crate::test::packages::Packages;
 
 /// Paths are relative to the image's root.
 pub struct Tree {
