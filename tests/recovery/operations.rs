@@ -41,7 +41,10 @@ impl Operation {
         match self {
             Resume => drop(source.post("pause", json!({})).json(200)),
             Collect if site.is_microvm => {
-                drop(source.branch_with(json!({"tag": MADE, "durable": true})))
+                // Not of the source, which would keep its files from being collected.
+                let other = api.fork(site.tag);
+                mark(&other, "first");
+                other.branch_with(json!({"tag": MADE, "durable": true}));
             }
             Collect => assert!(Build.send(site, api, "")),
             _ => {}
