@@ -109,6 +109,13 @@ impl Core {
         Recorded(told.await.ok())
     }
 
+    /// The roster's own sync comes a moment after each change, which may be after this process.
+    async fn sync_roster(&self) {
+        if let Err(error) = self.snapshots.with_store(|store| store.sync_records()).await {
+            tracing::warn!("the roster of sandboxes may not survive a power loss: {error}");
+        }
+    }
+
     /// Once every sandbox has been recorded as gone.
     pub async fn end_custody(&self) {
         let (Some(custody), (done, ended)) = (self.custody.get(), oneshot::channel()) else {
@@ -116,6 +123,7 @@ impl Core {
         };
         let _ = custody.tasks.send(Task::End(done));
         let _ = ended.await;
+        self.sync_roster().await;
         lock(&custody.serving).take();
         let _ = custody.owning.unlock();
     }
@@ -144,6 +152,7 @@ impl Controller {
         let _ = tokio::time::timeout(core.config.limit(30), still).await;
         core.record(&sandboxes).await.rostered().await;
         if sandboxes.iter().any(|it| it.info().state == SandboxState::Running) {
+            core.sync_roster().await;
             core.snapshots.settle().await;
         } else {
             core.end_custody().await;
