@@ -1,4 +1,4 @@
-//! The lab's QEMU: Debian 12's source, with the fixes in `vmrun.patch` and only the lab's devices.
+//! The lab's QEMU: Debian 12's source, with the patches beside this file and only the lab's devices.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -12,7 +12,7 @@ use crate::process::Run;
 use crate::{machine, say};
 
 const PROGRAM: &str = "qemu-system-x86_64";
-const PATCH: &str = include_str!("vmrun.patch");
+const PATCHES: [&str; 2] = [include_str!("vmrun.patch"), include_str!("flushes.patch")];
 const DEVICES: [&str; 6] =
     ["Q35", "HPET", "VIRTIO_PCI", "VIRTIO_BLK", "VIRTIO_SERIAL", "VIRTIO_9P"];
 const CONFIGURATION: &str = "--target-list=x86_64-softmmu --with-git-submodules=ignore \
@@ -47,7 +47,7 @@ pub fn program() -> Result<PathBuf> {
         ensure!(file.is_file(), "WARMFORK_LAB_QEMU names {}, which is no file", file.display());
         return Ok(file);
     }
-    let folder = prepared::folder("qemu", (PATCH, DEVICES, CONFIGURATION, FIRMWARE), |folder| {
+    let folder = prepared::folder("qemu", (PATCHES, DEVICES, CONFIGURATION, FIRMWARE), |folder| {
         say!("building the lab's QEMU, which takes a few minutes; later runs keep it");
         install_prerequisites()?;
         build(&folder.join("bin"))?;
@@ -69,11 +69,13 @@ fn build(destination: &Path) -> Result<()> {
     let root = source.root();
     let devices = DEVICES.map(|device| format!("CONFIG_{device}=y\n")).concat();
     fs::write(root.join("configs/devices/x86_64-softmmu/lab.mak"), devices)?;
-    fs::write(root.join("vmrun.patch"), PATCH)?;
     let step = |program: &Path, arguments: &str| {
         Command::new(program).args(arguments.split(' ')).current_dir(&root).quietly()
     };
-    step("patch".as_ref(), "--forward --fuzz=0 -p1 -i vmrun.patch")?;
+    for patch in PATCHES {
+        fs::write(root.join("lab.patch"), patch)?;
+        step("patch".as_ref(), "--forward --fuzz=0 -p1 -i lab.patch")?;
+    }
     step(&root.join("configure"), CONFIGURATION)?;
     let jobs = thread::available_parallelism()?;
     step("ninja".as_ref(), &format!("-C build -j{jobs} {PROGRAM}"))?;
