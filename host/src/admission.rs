@@ -30,6 +30,21 @@ pub(crate) struct Ticket {
     _newborn: Share,
 }
 
+pub(crate) struct Room {
+    pub children: usize,
+    /// The share of its memory that is taken.
+    pub load: f64,
+    pub load_per_child: f64,
+    pub starts_in_flight: usize,
+}
+
+struct HostMemory {
+    total: u64,
+    available: u64,
+    /// The reserve, and what those that are starting will take.
+    kept: u64,
+}
+
 struct Share(Arc<AtomicU64>, u64);
 
 struct Waiter<'a>(&'a AtomicUsize);
@@ -37,6 +52,15 @@ struct Waiter<'a>(&'a AtomicUsize);
 impl Core {
     /// Places for `count` sandboxes that may each grow to `bytes`, all or none.
     pub async fn admit(&self, count: usize, bytes: u64) -> Result<Vec<Ticket>, Error> {
+        self.admit_within(self.config.queue_time, count, bytes).await
+    }
+
+    pub async fn admit_within(
+        &self,
+        time: Duration,
+        count: usize,
+        bytes: u64,
+    ) -> Result<Vec<Ticket>, Error> {
         self.check_budget(count, bytes)?;
         let admission = &self.admission;
         let waiter = Waiter(&admission.waiting);
@@ -44,7 +68,7 @@ impl Core {
             return Err(overloaded(&format!("{MAX_WAITING} requests are waiting already")));
         }
         // Those ahead of it give up before it does.
-        let deadline = Instant::now() + self.config.queue_time.min(Duration::from_secs(86_400));
+        let deadline = Instant::now() + time.min(Duration::from_secs(86_400));
         let _turn = admission.turn.lock().await;
         while let Some(lack) = self.lack_of_memory(count as u64, bytes) {
             if self.pools.give_one_up().await {
@@ -101,18 +125,47 @@ impl Core {
             let (committed, budget) = (committed >> 20, budget >> 20);
             return Some(format!("{committed} MiB of the memory budget of {budget} MiB are taken"));
         }
+        let HostMemory { available, kept, .. } = self.host_memory()?;
+        let (available, needed) =
+            (available >> 20, kept.saturating_add(count * NEWBORN_BYTES) >> 20);
+        (available < needed).then(|| {
+            format!("the host has {available} MiB of memory available, and needs {needed} MiB")
+        })
+    }
+
+    /// What would be admitted now of sandboxes that may each grow to `bytes`.
+    pub fn room(&self, bytes: u64) -> Room {
+        let committed = self.admission.committed.load(Ordering::Relaxed);
+        let (budget, bytes) =
+            (in_bytes(self.config.memory_budget_mib, u64::MAX).max(1), bytes.max(1));
+        let in_budget = (budget.saturating_sub(committed) / bytes, committed, bytes, budget);
+        let on_host = self.host_memory().map(|HostMemory { total, available, kept }| {
+            let children = available.saturating_sub(kept) / NEWBORN_BYTES;
+            (children, total.saturating_sub(available), NEWBORN_BYTES, total)
+        });
+        let children = on_host.map_or(in_budget.0, |it| it.0.min(in_budget.0));
+        // A budget is the operator's own measure of a worker's size.
+        let (_, taken, each, whole) =
+            on_host.filter(|_| self.config.memory_budget_mib.is_none()).unwrap_or(in_budget);
+        Room {
+            children: children as usize,
+            load: taken as f64 / whole as f64,
+            load_per_child: each as f64 / whole as f64,
+            starts_in_flight: (self.admission.newborn.load(Ordering::Relaxed) / NEWBORN_BYTES)
+                as usize,
+        }
+    }
+
+    fn host_memory(&self) -> Option<HostMemory> {
         let text = std::fs::read_to_string("/proc/meminfo").ok()?;
         let field = |name| {
             let line = text.lines().find_map(|line| line.strip_prefix(name))?;
             line.split_whitespace().next()?.parse::<u64>().ok().map(|kib| kib << 10)
         };
-        let newborn = self.admission.newborn.load(Ordering::Relaxed) + count * NEWBORN_BYTES;
-        let reserve = in_bytes(self.config.min_free_memory_mib, field("MemTotal:")? / 20);
-        let (available, needed) =
-            (field("MemAvailable:")? >> 20, reserve.saturating_add(newborn) >> 20);
-        (available < needed).then(|| {
-            format!("the host has {available} MiB of memory available, and needs {needed} MiB")
-        })
+        let (total, newborn) =
+            (field("MemTotal:")?, self.admission.newborn.load(Ordering::Relaxed));
+        let kept = in_bytes(self.config.min_free_memory_mib, total / 20).saturating_add(newborn);
+        Some(HostMemory { total, available: field("MemAvailable:")?, kept })
     }
 }
 

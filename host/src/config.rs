@@ -53,6 +53,7 @@ pub struct Config {
     /// A delegated cgroup, as a path, for all that must outlive this process and its own cgroup.
     pub cgroup: Option<PathBuf>,
     pub(crate) clock: Clock,
+    pub(crate) fleet: Option<crate::fleet::Fleet>,
     pub(crate) tenant: Option<String>,
     /// That of the controller whose tenant this is.
     pub(crate) admission: Option<Arc<Admission>>,
@@ -84,6 +85,7 @@ impl Config {
             keep_time: None,
             cgroup: None,
             clock: Clock::default(),
+            fleet: None,
             tenant: None,
             admission: None,
         })

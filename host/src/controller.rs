@@ -13,6 +13,7 @@ use crate::admission::Admission;
 use crate::approvals::Approvals;
 use crate::custody::Custody;
 use crate::events::Journal;
+use crate::fleet::Publisher;
 use crate::guest::random_bytes;
 use crate::metrics::Timings;
 use crate::microvm::MicroVmHost;
@@ -57,6 +58,7 @@ pub(crate) struct Core {
     pub admission: Arc<Admission>,
     pub account: Account,
     pub journal: Journal,
+    pub publisher: Option<Arc<Publisher>>,
     pub timings: Timings,
     /// Told when a sandbox may have a deadline that is earlier than any before.
     pub deadlines: Arc<Notify>,
@@ -97,6 +99,9 @@ impl Controller {
             core.take_custody(claim).await?;
         }
         core.snapshots.tidy().await;
+        if let Some(member) = core.member() {
+            member.start().await;
+        }
         tokio::spawn(reapers::maintain(Arc::downgrade(&core)));
         tokio::spawn(reapers::watch_sandboxes(Arc::downgrade(&core), core.deadlines.clone()));
         tokio::spawn(reapers::watch_snapshots(Arc::downgrade(&core)));
@@ -111,6 +116,7 @@ impl Controller {
             approvals: Approvals::new(&config.approved_snapshots, &snapshots).await?,
             account: snapshots.account.clone(),
             journal: snapshots.journal.clone(),
+            publisher: Publisher::of(&config),
             timings: Timings::new(config.tenant.as_deref().unwrap_or_default()),
             snapshots,
             sandboxes: Mutex::default(),

@@ -36,6 +36,8 @@ mod error;
 mod events;
 mod execution;
 mod fan_out;
+#[doc(hidden)]
+pub mod fleet;
 mod fork;
 mod guest;
 mod kv;

@@ -158,7 +158,7 @@ impl Controller {
 }
 
 impl Core {
-    async fn check_runs_here(
+    pub async fn check_runs_here(
         &self,
         tag: &str,
         Summary { machine, .. }: &Summary,

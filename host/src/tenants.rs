@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
+use serde::{Deserialize, Serialize};
+
 use crate::custody::Share;
 use crate::snapshots::checked_name;
 use crate::{Config, Controller, Error, ErrorCode, lock};
@@ -53,6 +55,13 @@ struct Ledger {
     bytes: u64,
 }
 
+/// Some sandboxes, and the sum of their sizes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Taken {
+    pub sandboxes: u64,
+    pub bytes: u64,
+}
+
 /// One sandbox's part of a quota, until it is dropped.
 pub(crate) struct Charge {
     account: Account,
@@ -79,10 +88,44 @@ impl Account {
         Charge { account: self.clone(), bytes, descriptors: None }
     }
 
-    /// `stored_bytes` is called only if there is a limit.
-    pub fn check_storage(&self, stored_bytes: impl FnOnce() -> u64) -> Result<(), Error> {
+    pub fn taken(&self) -> Taken {
+        let Ledger { sandboxes, bytes, .. } = *lock(&self.0);
+        Taken { sandboxes, bytes }
+    }
+
+    pub fn limits_sandboxes(&self) -> bool {
+        let Quota { sandboxes, memory_mib, .. } = lock(&self.0).quota;
+        sandboxes.or(memory_mib).is_some()
+    }
+
+    /// Fails if what several workers have taken, with `asked` among it, is over the quota.
+    pub fn check_with(&self, all: impl Iterator<Item = Taken>, asked: Taken) -> Result<(), Error> {
+        let (sandboxes, bytes) =
+            all.fold((0, 0), |sum, it| (sum.0 + it.sandboxes, sum.1 + it.bytes));
+        let quota = lock(&self.0).quota;
+        if asked.sandboxes > 0 {
+            check(
+                "sandboxes",
+                sandboxes.saturating_sub(asked.sandboxes),
+                asked.sandboxes,
+                quota.sandboxes,
+            )?;
+        }
+        check(
+            "memory_mib",
+            bytes.saturating_sub(asked.bytes) >> 20,
+            asked.bytes >> 20,
+            quota.memory_mib,
+        )
+    }
+
+    /// `stored_bytes` is awaited only if there is a limit.
+    pub async fn check_storage(
+        &self,
+        stored_bytes: impl Future<Output = Result<u64, Error>>,
+    ) -> Result<(), Error> {
         let Some(limit) = lock(&self.0).quota.storage_mib else { return Ok(()) };
-        match stored_bytes() >> 20 {
+        match stored_bytes.await? >> 20 {
             stored if stored < limit => Ok(()),
             stored => Err(Error::new(
                 ErrorCode::QuotaExceeded,

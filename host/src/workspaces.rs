@@ -120,8 +120,9 @@ impl Controller {
                 return Err(Error::invalid(format!("workspace {name} is not running")));
             };
             let replaces = controller.state_id(&name, &record).await?;
-            if replaces.is_none() {
-                controller.snapshots().check_free(&state_tag(&name)).await?;
+            match replaces {
+                Some(_) => drop(controller.snapshots().to_replace(&state_tag(&name)).await?),
+                None => controller.snapshots().check_free(&state_tag(&name)).await?,
             }
             let (naming, sandbox) = (
                 Naming { replaces, ..Naming::durable(state_tag(&name)) },
@@ -131,7 +132,13 @@ impl Controller {
             sandbox.resume().await?;
             sandbox.end_as_snapshot(naming, mode, record.mark()).await?;
             (record.sandbox_id, record.was_suspended) = (None, true);
-            controller.write_record(&name, record).await
+            let workspace = controller.write_record(&name, record).await?;
+            if let Some(shared) = &controller.snapshots().shared
+                && let Err(error) = shared.wait_durable(&state_tag(&name)).await
+            {
+                tracing::warn!("workspace {name} is suspended, but {error}");
+            }
+            Ok(workspace)
         })
         .await
     }
@@ -268,9 +275,11 @@ impl Controller {
 
     /// The id of its state snapshot. A caller's own snapshot that has the same tag is not it.
     async fn state_id(&self, name: &str, record: &Record) -> Result<Option<String>, Error> {
-        match self.snapshots().with_tag(&state_tag(name), |store, tag| store.summary(tag)).await {
+        match self.snapshots().summary(&state_tag(name)).await {
             Ok(summary) => Ok((summary.origin.note == Some(record.mark())).then_some(summary.id)),
-            Err(error) if error.code() == ErrorCode::Internal => Err(error),
+            Err(error) if matches!(error.code(), ErrorCode::Internal | ErrorCode::Unavailable) => {
+                Err(error)
+            }
             Err(_) => Ok(None),
         }
     }

@@ -27,8 +27,9 @@ impl Api {
         let mut stream = TcpStream::connect(&self.address).unwrap();
         stream.set_read_timeout(Some(Duration::from_secs(scaled(180)))).unwrap();
         // HTTP/1.0 has no chunks.
+        let headers: String = self.headers.iter().map(|header| format!("{header}\r\n")).collect();
         let head = format!(
-            "{method} {path} HTTP/1.0\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n",
+            "{method} {path} HTTP/1.0\r\n{headers}Content-Type: application/json\r\nContent-Length: {}\r\n\r\n",
             body.len()
         );
         stream.write_all((head + &body).as_bytes()).unwrap();

@@ -14,7 +14,7 @@ use crate::scaled;
 pub struct Api {
     /// `host:port`.
     pub address: String,
-    /// Sent with each request but a conversation's.
+    /// Sent with each request.
     pub headers: Vec<String>,
 }
 

@@ -181,7 +181,8 @@ impl Core {
             other => return other.map(|()| None),
         };
         let stages = self.snapshots.summary(&build.tag).await.map(|summary| summary.origin.stages);
-        let may_replace = match (build.replaces, stages.unwrap_or_default().last()) {
+        let stages = stages.unwrap_or_default();
+        let may_replace = match (build.replaces, stages.last()) {
             (Replaces::Any, _) | (Replaces::Built, Some(_)) => true,
             (Replaces::Nothing, Some(own)) => key.is_none_or(|key| key == own),
             (_, None) => false,
@@ -192,8 +193,11 @@ impl Core {
                 format!("{taken}: use another tag, or ask to replace it"),
             ));
         }
-        let node = self.snapshots.with_tag(&build.tag, warmfork_snapshots::Store::node).await?;
-        Ok(node.map(|node| node.id))
+        if key.is_some() && key == stages.last() && build.uses_cache {
+            // In a fleet this fetches it, and the build then finds that it is done.
+            let _ = self.snapshots.with_tag(&build.tag, |_, _| Ok(())).await;
+        }
+        self.snapshots.to_replace(&build.tag).await
     }
 }
 

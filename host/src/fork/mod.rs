@@ -18,6 +18,7 @@ use crate::controller::Core;
 use crate::guest::{Identity, Waking};
 use crate::namespaces::{Parent, Purpose};
 use crate::sandbox::Live;
+use crate::tenants::Taken;
 use crate::{
     Controller, Error, ErrorCode, EventKind, ParentHandle, ParentState, Rung, Sandbox, WarmSpec,
 };
@@ -56,13 +57,25 @@ impl Controller {
         };
         core.check_budget(fork.count, identity.most_memory(&snapshot))?;
         let mut charges = core.account.charge(fork.count, identity.most_memory(&snapshot))?;
+        let (member, sandboxes) = (core.member(), fork.count as u64);
+        if let Some(member) = &member {
+            let asked = Taken { sandboxes, bytes: sandboxes * identity.most_memory(&snapshot) };
+            if let Err(error) = member.confirm(asked).await {
+                drop(charges);
+                // Or the other workers would go on counting them.
+                let _ = member.publish_usage().await;
+                return Err(error);
+            }
+        }
         charges.iter_mut().zip(shares).for_each(|(charge, share)| charge.descriptors = Some(share));
         let is_usual = !identity.keep_seeds && identity.memory_limit_bytes.is_none();
         let pooled = if is_usual { core.pools.take(&snapshot, fork.count) } else { Vec::new() };
         let (tickets, nursery) = match fork.count - pooled.len() {
             0 => (Vec::new(), None),
             count => {
-                let tickets = core.admit(count, identity.most_memory(&snapshot)).await?;
+                let queue_time = fork.queue_time.unwrap_or(core.config.queue_time);
+                let tickets =
+                    core.admit_within(queue_time, count, identity.most_memory(&snapshot)).await?;
                 stopwatch.lap("admit");
                 let nursery = core.nursery(&snapshot).await?;
                 nursery.iter().for_each(|_| stopwatch.lap("parent"));
@@ -120,6 +133,9 @@ impl Controller {
         crate::step("create.outfitted");
         core.record(&sandboxes).await;
         crate::step("create.recorded");
+        if let Some(member) = &member {
+            member.publish_new(&sandboxes).await?;
+        }
         stopwatch.record("total", started.elapsed());
         Ok(sandboxes)
     }

@@ -31,6 +31,7 @@ pub struct Fork {
     memory_mib: Option<u64>,
     vcpus: Option<u32>,
     pub(crate) receipt: Option<String>,
+    pub(super) queue_time: Option<Duration>,
     /// It continues a workspace whose own snapshot is approved.
     pub(crate) is_approved: bool,
 }
@@ -55,6 +56,7 @@ impl Fork {
             memory_mib: None,
             vcpus: None,
             receipt: None,
+            queue_time: None,
         }
     }
 
@@ -73,6 +75,11 @@ impl Fork {
     /// never heard the answer can find them, also under a later controller.
     pub fn receipt(self, receipt: impl Into<String>) -> Self {
         Self { receipt: Some(receipt.into()), ..self }
+    }
+
+    /// How long it waits for memory, in place of [`crate::Config::queue_time`].
+    pub fn queue_time(self, time: Duration) -> Self {
+        Self { queue_time: Some(time), ..self }
     }
 
     /// Leaves Python's and numpy's global generators as the snapshot had them, to repeat a run.

@@ -226,7 +226,7 @@ impl Sandbox {
                 core.snapshots.update(&snapshot.tag, branch.marks).await?;
             }
             match branch.durable {
-                true => core.snapshots.with_tag(&snapshot.tag, Store::make_durable).await.map(Some),
+                true => core.snapshots.make_durable(&snapshot.tag).await.map(Some),
                 false => Ok(None),
             }
         };

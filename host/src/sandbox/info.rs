@@ -55,6 +55,8 @@ pub struct SandboxInfo {
     pub was_pooled: bool,
     /// What its fork was [marked with](crate::Fork::receipt).
     pub receipt: Option<String>,
+    /// In a fleet, the worker that has it.
+    pub worker: Option<String>,
     /// Something that was asked for and holds only in part.
     pub warning: Option<String>,
 }
@@ -122,6 +124,10 @@ impl Sandbox {
             has_secrets: terms.heritage.has_secrets,
             was_pooled: state.history.was_pooled,
             receipt: state.history.receipt.clone(),
+            worker: self
+                .core()
+                .ok()
+                .and_then(|core| Some(core.config.fleet.as_ref()?.name().into())),
             warning: unenforced
                 .then(|| {
                     "the memory limit holds only inside the guest: see `warmfork doctor`".into()

@@ -12,6 +12,7 @@ use super::{Heritage, History, Live, Phase, Sandbox, State};
 use crate::controller::Core;
 use crate::guest::{Identity, Waking};
 use crate::microvm::Capture;
+use crate::tenants::Taken;
 use crate::{BranchMode, Engine, Error, ErrorCode, EventKind, Rung, joined, lock, spawn, step};
 
 const PAUSED_PREFIX: &str = ".paused-";
@@ -183,13 +184,19 @@ impl Sandbox {
 
     async fn replace_vm(
         &self,
-        core: &Core,
+        core: &Arc<Core>,
         snapshot: &Arc<Snapshot>,
         waking: Waking,
     ) -> Result<(), Error> {
         let bytes = self.0.identity.most_memory(snapshot);
         let before = self.count_as(|before| before.max(bytes))?;
-        let replaced = self.swap_vms(core, snapshot, waking).await;
+        let replace = async {
+            if let Some(member) = core.member().filter(|_| bytes > before) {
+                member.confirm(Taken { sandboxes: 0, bytes: bytes - before }).await?;
+            }
+            self.swap_vms(core, snapshot, waking).await
+        };
+        let replaced = replace.await;
         self.count_as(|_| if replaced.is_ok() { bytes } else { before })?;
         replaced
     }

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use warmfork_snapshots::{Blob, Lineage, Node, Snapshot, Summary};
+use warmfork_snapshots::{Blob, Contents, Lineage, Node, Snapshot, Summary};
 
 use crate::labels::Marks;
 use crate::{BranchMode, Engine, Rung};
@@ -17,8 +18,11 @@ pub struct SnapshotInfo {
     pub tag: String,
     /// Whether it can be forked.
     pub status: SnapshotStatus,
-    /// Whether it would survive a power loss. One that is ready already survives its controller.
+    /// Whether it would survive a power loss, and in a fleet the loss of its worker. One that is
+    /// ready already survives its controller.
     pub is_durable: bool,
+    /// In a fleet, why its last upload failed. That is tried again.
+    pub upload_fault: Option<String>,
     /// The folder that holds its files.
     pub directory: PathBuf,
     /// When it was taken.
@@ -120,6 +124,7 @@ impl SnapshotInfo {
             tag: tag.into(),
             status: SnapshotStatus::Ready,
             is_durable: summary.is_some_and(Summary::is_durable),
+            upload_fault: None,
             directory: directory.into(),
             created_at: UNIX_EPOCH + Duration::from_secs(origin.created_at_unix),
             rung: machine.map(Rung::of),
@@ -144,35 +149,51 @@ impl SnapshotInfo {
     }
 }
 
+/// Each with its [role](SnapshotFile::role).
+pub(crate) fn files_of(contents: &Contents) -> Vec<(&'static str, &Arc<Blob>)> {
+    let Contents { state, memory, disk, working_set, edits } = contents;
+    let mut files = vec![("state", state), ("memory_map", &memory.map_blob)];
+    files.extend(memory.layers.iter().map(|layer| ("memory", layer)));
+    files.extend([("disk_map", &disk.map_blob), ("image", &disk.layers[0])]);
+    files.extend(disk.layers[1..].iter().map(|layer| ("disk", layer)));
+    files.extend(edits.iter().map(|edits| ("edits", edits)));
+    files.extend(working_set.iter().map(|pages| ("working_set", pages)));
+    files
+}
+
 impl SnapshotDetail {
-    pub(super) fn new(snapshot: &Snapshot, lineage: &Lineage, directory: &Path) -> Self {
+    pub(super) fn of(snapshot: &Snapshot, lineage: &Lineage, directory: &Path) -> Self {
         let Snapshot { tag, summary, contents } = snapshot;
-        let file = |role, blob: &Blob| SnapshotFile {
+        let file = |(role, blob): (_, &Arc<Blob>)| SnapshotFile {
             role,
             path: blob.path().into(),
             bytes: blob.bytes(),
             stored_bytes: blob.stored_bytes(),
         };
-        let (memory, disk) = (&contents.memory, &contents.disk);
-        let mut files = vec![file("state", &contents.state), file("memory_map", &memory.map_blob)];
-        files.extend(memory.layers.iter().map(|layer| file("memory", layer)));
-        files.extend([file("disk_map", &disk.map_blob), file("image", &disk.layers[0])]);
-        files.extend(disk.layers[1..].iter().map(|layer| file("disk", layer)));
-        files.extend(contents.edits.iter().map(|edits| file("edits", edits)));
-        files.extend(contents.working_set.iter().map(|pages| file("working_set", pages)));
-        let ancestors = lineage.ancestors(tag);
+        let files = files_of(contents).into_iter().map(file).collect();
+        let info = SnapshotInfo::new(tag, Some(summary), lineage.0.get(tag), directory);
+        Self::new(info, summary, lineage, (files, !contents.memory.map.is_plain()))
+    }
+
+    pub(crate) fn new(
+        info: SnapshotInfo,
+        summary: &Summary,
+        lineage: &Lineage,
+        (files, is_compressed): (Vec<SnapshotFile>, bool),
+    ) -> Self {
+        let ancestors = lineage.ancestors(&info.tag);
         Self {
-            info: SnapshotInfo::new(tag, Some(summary), lineage.0.get(tag), directory),
             digest: summary.id.clone(),
             parent_digest: ancestors.last().map(|parent| lineage.0[parent].id.clone()),
             ancestors,
-            dependents: lineage.dependents(tag),
+            dependents: lineage.dependents(&info.tag),
             engine_version: summary.machine.engine_version.clone(),
             host_kernel: summary.machine.host_kernel.clone(),
             cpu_vendor: summary.machine.cpu.vendor.clone(),
             preload: summary.machine.preload.clone(),
-            is_compressed: !memory.map.is_plain(),
+            is_compressed,
             files,
+            info,
         }
     }
 }

@@ -28,6 +28,10 @@ impl Snapshots {
         if update.idle_pause.is_some() {
             return Err(Error::invalid("only a sandbox can pause when idle"));
         }
+        if let Some(shared) = self.shared_for(tag)? {
+            shared.update(tag, &update).await?;
+            return shared.describe(tag, None).await;
+        }
         let _turn = self.marking.lock().await;
         let snapshot = self.with_tag(tag, Store::snapshot).await?;
         let (id, mut marks) =
@@ -38,7 +42,7 @@ impl Snapshots {
         self.describe(&snapshot).await
     }
 
-    pub(super) async fn marks_of(&self, tag: &str, id: &str) -> Result<Marks, Error> {
+    pub(crate) async fn marks_of(&self, tag: &str, id: &str) -> Result<Marks, Error> {
         let record = self.kept::<Record>(KIND, tag).await?;
         Ok(record.filter(|record| record.id == id).map(|record| record.marks).unwrap_or_default())
     }
@@ -54,7 +58,7 @@ impl Snapshots {
         .await
     }
 
-    pub(super) async fn unmark(&self, tags: &[String]) {
+    pub(crate) async fn unmark(&self, tags: &[String]) {
         for tag in tags {
             let _ = self.keep(KIND, tag, None::<Record>).await;
         }

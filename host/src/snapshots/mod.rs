@@ -6,11 +6,14 @@ mod memories;
 mod reservation;
 mod stages;
 
+use std::collections::HashMap;
+use std::ffi::OsString;
 use std::fmt;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub(crate) use info::files_of;
 pub use info::{SnapshotDetail, SnapshotFile, SnapshotInfo, SnapshotStatus};
 pub(crate) use reservation::Reservation;
 pub(crate) use stages::stage_tag;
@@ -21,6 +24,7 @@ use warmfork_vmm::Memory;
 use self::memories::Memories;
 use self::reservation::Reservations;
 use crate::events::Journal;
+use crate::fleet::SharedTags;
 use crate::tenants::Account;
 use crate::{Config, Engine, Error, ErrorCode, EventKind, blocking, joined};
 
@@ -40,6 +44,8 @@ pub struct Snapshots {
     pub(crate) marked: Arc<Notify>,
     pub(crate) account: Account,
     pub(crate) journal: Journal,
+    /// In a fleet, that decides what a tag names.
+    pub(crate) shared: Option<SharedTags>,
 }
 
 /// A copy to make of a snapshot, with all its layers in one.
@@ -73,7 +79,19 @@ impl Snapshots {
         })?;
         let (reservations, memories, working, marking, marked, account, journal) =
             Default::default();
-        Ok(Self { store, reservations, memories, working, marking, marked, account, journal })
+        let shared = None;
+        let local = Self {
+            store,
+            reservations,
+            memories,
+            working,
+            marking,
+            marked,
+            account,
+            journal,
+            shared,
+        };
+        Ok(Self { shared: SharedTags::of(config, local.clone()), ..local })
     }
 
     /// Every snapshot by tag, the damaged ones included, and then those still being written.
@@ -94,7 +112,18 @@ impl Snapshots {
             .marked(marks.remove(&tag).unwrap_or_default())
         };
         let visible = listed.into_iter().filter(|listed| !listed.tag.starts_with(HIDDEN));
-        Ok(visible.map(describe).chain(unfinished).collect())
+        let Some(shared) = &self.shared else {
+            return Ok(visible.map(describe).chain(unfinished).collect());
+        };
+        let mut all = shared.list().await?;
+        // This worker knows more of those that it is writing.
+        all.retain(|it| it.rung.is_some() || unfinished.iter().all(|own| own.tag != it.tag));
+        unfinished.retain(|own| all.iter().all(|it| it.tag != own.tag));
+        all.extend(
+            visible.filter(|it| !SharedTags::covers(&it.tag)).map(describe).chain(unfinished),
+        );
+        all.sort_by_key(|it| (it.status == SnapshotStatus::Writing, it.tag.clone()));
+        Ok(all)
     }
 
     /// How many snapshots are stored.
@@ -106,30 +135,43 @@ impl Snapshots {
     /// Fails unless a new snapshot could take `tag` now.
     pub async fn check_free(&self, tag: &str) -> Result<(), Error> {
         let tag = checked_tag(tag)?;
-        if self.reservations.status(&tag) == Some(SnapshotStatus::Writing) {
+        if self.is_writing(&tag) {
             return self.reservations.explain(&tag).map_or(Ok(()), Err);
         }
-        self.check_not_stored(tag).await
+        match self.shared_for(&tag)? {
+            Some(shared) => shared.check_free(&tag).await,
+            None => self.check_not_stored(tag).await,
+        }
     }
 
     /// Checks a snapshot, and describes it.
     pub async fn detail(&self, tag: &str) -> Result<SnapshotDetail, Error> {
+        if let Some(shared) = self.shared_for(tag)? {
+            return shared.detail(tag).await.map_err(|error| self.explain(tag, error));
+        }
         let detail = self.with_tag(tag, |store, tag| {
-            Ok(SnapshotDetail::new(
-                &store.snapshot(tag)?,
-                &store.lineage()?,
-                store.blob_directory(),
-            ))
+            Ok(SnapshotDetail::of(&store.snapshot(tag)?, &store.lineage()?, store.blob_directory()))
         });
         let detail = detail.await?;
         let info = detail.info.marked(self.marks_of(tag, &detail.digest).await?);
         Ok(SnapshotDetail { info, ..detail })
     }
 
-    /// Waits until a snapshot is written, and would survive a power loss.
+    /// Waits until a snapshot is written, and [is durable](SnapshotInfo::is_durable).
     pub async fn wait_durable(&self, tag: &str) -> Result<SnapshotInfo, Error> {
         self.reservations.await_writing(tag).await;
-        self.describe(&self.with_tag(tag, Store::make_durable).await?).await
+        let Some(shared) = self.shared_for(tag)? else {
+            return self.describe(&self.make_durable(tag).await?).await;
+        };
+        shared.wait_durable(tag).await.map_err(|error| self.explain(tag, error))?;
+        shared.describe(tag, None).await
+    }
+
+    pub(crate) async fn make_durable(&self, tag: &str) -> Result<Snapshot, Error> {
+        if let Some(shared) = self.shared_for(tag)? {
+            shared.wait_durable(tag).await?;
+        }
+        self.with_tag(tag, Store::make_durable).await
     }
 
     /// Makes the copy, durably.
@@ -196,23 +238,84 @@ impl Snapshots {
         tag: String,
         dependents: Dependents,
     ) -> Result<Vec<String>, Error> {
-        let tags = self.with_store(move |store| store.delete(&tag, dependents)).await?;
-        self.memories.let_go(|tag| tags.contains(tag));
-        self.unmark(&tags).await;
+        let tags = match self.shared.as_ref().filter(|_| SharedTags::covers(&tag)) {
+            Some(shared) => shared.delete(&tag, dependents).await?,
+            None => self.remove_files(tag, dependents).await?,
+        };
         for tag in tags.iter().filter(|tag| !tag.starts_with(HIDDEN)) {
             self.journal.note(EventKind::SnapshotDeleted, tag);
         }
         Ok(tags)
     }
 
+    /// From the data folder alone.
+    pub(crate) async fn remove_files(
+        &self,
+        tag: String,
+        dependents: Dependents,
+    ) -> Result<Vec<String>, Error> {
+        let tags = self.with_store(move |store| store.delete(&tag, dependents)).await?;
+        self.memories.let_go(|tag| tags.contains(tag));
+        self.unmark(&tags).await;
+        Ok(tags)
+    }
+
+    /// In a fleet, this is what announces a new snapshot before its maker is answered.
     pub(crate) async fn describe(
         &self,
         Snapshot { tag, summary, .. }: &Snapshot,
     ) -> Result<SnapshotInfo, Error> {
-        let node = self.with_tag(tag, Store::node).await?;
+        let node = self.with_local_tag(tag, Store::node).await?;
         let info =
             SnapshotInfo::new(tag, Some(summary), node.as_ref(), self.store.blob_directory());
-        Ok(info.marked(self.marks_of(tag, &summary.id).await?))
+        let Some(shared) = self.shared_for(tag)? else {
+            return Ok(info.marked(self.marks_of(tag, &summary.id).await?));
+        };
+        match shared.describe(tag, Some(&summary.id)).await {
+            // It has been made, and is announced once etcd is back.
+            Err(error) if error.code() == ErrorCode::Unavailable => Ok(SnapshotInfo {
+                is_durable: false,
+                upload_fault: Some(error.to_string()),
+                ..info
+            }),
+            described => described,
+        }
+    }
+
+    pub(crate) fn is_writing(&self, tag: &str) -> bool {
+        self.reservations.status(tag) == Some(SnapshotStatus::Writing)
+    }
+
+    fn shared_for(&self, tag: &str) -> Result<Option<&SharedTags>, Error> {
+        let is_shared = SharedTags::covers(&checked_tag(tag)?);
+        Ok(self.shared.as_ref().filter(|_| is_shared))
+    }
+
+    pub(crate) fn blob_directory(&self) -> &std::path::Path {
+        self.store.blob_directory()
+    }
+
+    /// What the data folder's snapshots take. It blocks.
+    pub(crate) fn stored_bytes(&self) -> u64 {
+        self.stored_files().values().sum()
+    }
+
+    /// The same, for each file by name.
+    pub(crate) fn stored_files(&self) -> HashMap<OsString, u64> {
+        let blobs = std::fs::read_dir(self.blob_directory()).into_iter().flatten().flatten();
+        blobs
+            .filter_map(|blob| Some((blob.file_name(), blob.metadata().ok()?.blocks() * 512)))
+            .collect()
+    }
+
+    /// The id of the snapshot that has `tag`, which the next one that is made here may replace.
+    pub(crate) async fn to_replace(&self, tag: &str) -> Result<Option<String>, Error> {
+        let Some(shared) = self.shared_for(tag)? else {
+            return Ok(self.with_local_tag(tag, Store::node).await?.map(|node| node.id));
+        };
+        let id = shared.summary(tag).await?.id;
+        shared.allow_replacing(tag, &id);
+        Ok(Some(id))
     }
 
     /// Keeps a free tag from other callers.
@@ -220,8 +323,11 @@ impl Snapshots {
         let mut info =
             SnapshotInfo::new(&checked_tag(tag)?, None, None, self.store.blob_directory());
         info.created_at = std::time::SystemTime::now();
-        let reservation = self.reservations.reserve(info)?;
+        let mut reservation = self.reservations.reserve(info)?;
         self.check_quota().await?;
+        if let Some(shared) = self.shared_for(tag)? {
+            reservation.in_fleet = Some(shared.claim(tag).await?);
+        }
         self.check_not_stored(tag.into()).await.map(|()| reservation)
     }
 
@@ -236,12 +342,14 @@ impl Snapshots {
     }
 
     async fn check_stored(&self) -> Result<(), Error> {
-        let (account, folder) = (self.account.clone(), self.store.blob_directory().to_owned());
-        let stored_bytes = move || {
-            let blobs = std::fs::read_dir(folder).into_iter().flatten().flatten();
-            blobs.filter_map(|blob| Some(blob.metadata().ok()?.blocks() * 512)).sum()
+        let own = self.clone();
+        let stored_bytes = async {
+            match &self.shared {
+                Some(shared) => shared.stored_bytes().await,
+                None => Ok(blocking(move || own.stored_bytes()).await),
+            }
         };
-        blocking(move || account.check_storage(stored_bytes)).await
+        self.account.check_storage(stored_bytes).await
     }
 
     async fn check_not_stored(&self, tag: String) -> Result<(), Error> {
@@ -254,12 +362,27 @@ impl Snapshots {
 
     /// Checks a snapshot, and readies it to be forked. Its files stay while it is held.
     pub(crate) async fn load(&self, tag: &str) -> Result<Arc<Snapshot>, Error> {
-        self.with_tag(tag, load).await
+        match (self.with_tag(tag, load).await, self.shared_for(tag)?) {
+            (Err(error), Some(shared)) if error.code() == ErrorCode::SnapshotDamaged => {
+                shared.fetch(tag, true).await?;
+                self.with_tag(tag, load).await
+            }
+            (loaded, _) => loaded,
+        }
     }
 
     /// Opens no file, and so checks none.
     pub(crate) async fn summary(&self, tag: &str) -> Result<Summary, Error> {
-        self.with_tag(tag, Store::summary).await
+        let Some(shared) = self.shared_for(tag)? else {
+            return self.with_tag(tag, Store::summary).await;
+        };
+        match shared.summary(tag).await {
+            // So that pools outlast etcd's absence.
+            Err(error) if error.code() == ErrorCode::Unavailable => {
+                self.with_local_tag(tag, Store::summary).await.or(Err(error))
+            }
+            found => found.map_err(|error| self.explain(tag, error)),
+        }
     }
 
     pub(crate) async fn load_hidden(&self, tag: String) -> Result<Arc<Snapshot>, Error> {
@@ -278,8 +401,19 @@ impl Snapshots {
         }
     }
 
-    /// Work on a caller's tag.
+    /// Work on a caller's tag, which in a fleet is fetched first.
     pub(crate) async fn with_tag<T: Send + 'static>(
+        &self,
+        tag: &str,
+        work: impl FnOnce(&Store, &str) -> Result<T, warmfork_snapshots::Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        if let Some(shared) = self.shared_for(tag)? {
+            shared.bring(tag).await.map_err(|error| self.explain(tag, error))?;
+        }
+        self.with_local_tag(tag, work).await
+    }
+
+    pub(crate) async fn with_local_tag<T: Send + 'static>(
         &self,
         tag: &str,
         work: impl FnOnce(&Store, &str) -> Result<T, warmfork_snapshots::Error> + Send + 'static,
@@ -298,7 +432,7 @@ impl Snapshots {
         blocking(move || (work(&store), working)).await.0.map_err(Error::of_store)
     }
 
-    fn explain(&self, tag: &str, error: Error) -> Error {
+    pub(crate) fn explain(&self, tag: &str, error: Error) -> Error {
         let is_missing = error.code() == ErrorCode::SnapshotNotFound;
         self.reservations.explain(tag).filter(|_| is_missing).unwrap_or(error)
     }

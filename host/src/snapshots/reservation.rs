@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::watch;
 
+use crate::fleet::TagClaim;
 use crate::{Error, ErrorCode, SnapshotInfo, SnapshotStatus, lock};
 
 #[derive(Debug, Clone, Default)]
@@ -14,6 +15,7 @@ pub(super) struct Reservations(Arc<Mutex<BTreeMap<String, watch::Receiver<Snapsh
 pub(crate) struct Reservation {
     all: Reservations,
     info: watch::Sender<SnapshotInfo>,
+    pub(super) in_fleet: Option<TagClaim>,
 }
 
 impl Reservations {
@@ -26,7 +28,7 @@ impl Reservations {
         let (info, watched) =
             watch::channel(SnapshotInfo { status: SnapshotStatus::Writing, ..info });
         all.insert(tag, watched);
-        Ok(Reservation { all: self.clone(), info })
+        Ok(Reservation { all: self.clone(), info, in_fleet: None })
     }
 
     pub fn list(&self) -> Vec<SnapshotInfo> {

@@ -72,7 +72,7 @@ pub fn for_each_run(
 }
 
 /// Like [`for_each_run`], over `bytes`, which lie at `offset`.
-pub(crate) fn for_each_filled(
+pub fn for_each_filled(
     bytes: &[u8],
     offset: u64,
     mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,

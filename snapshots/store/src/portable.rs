@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::blob::{BlobRef, is_blob_name};
 use crate::manifest::Manifest;
-use crate::{Blob, Contents, Error, Snapshot, Store, Summary};
+use crate::{Blob, Contents, Draft, Error, Snapshot, Store, Summary};
 
 /// Stands where the id was, which each store works out for itself.
 const NO_ID: &str = "0000000000000000000000000000000000000000000000000000000000000000";
@@ -27,16 +28,22 @@ pub struct Portable {
 impl Portable {
     /// Trusts nothing in `encoded`. `tag` is for messages.
     pub fn decode(tag: &str, encoded: Vec<u8>) -> Result<Self, Error> {
-        let mut manifest = Manifest::decode(tag, &encoded)?;
-        if let Some(fault) = fault_of(&manifest) {
-            return Err(Error::Damaged {
-                tag: tag.into(),
-                reason: format!("its manifest {fault}"),
-            });
-        }
+        let Self { mut manifest, encoded } = Self::decode_trusted(tag, encoded)?;
         let id = blake3::derive_key("warmfork imported snapshot id 1", &encoded);
         manifest.summary = impersonal(manifest.summary, &blake3::Hash::from_bytes(id).to_hex());
         Ok(Self { manifest, encoded })
+    }
+
+    /// For the manifest of a [sealed](Store::sealed) snapshot from a store of one's own. It keeps
+    /// its id, and all that it grants.
+    pub fn decode_trusted(tag: &str, encoded: Vec<u8>) -> Result<Self, Error> {
+        let manifest = Manifest::decode(tag, &encoded)?;
+        match fault_of(&manifest) {
+            Some(fault) => {
+                Err(Error::Damaged { tag: tag.into(), reason: format!("its manifest {fault}") })
+            }
+            None => Ok(Self { manifest, encoded }),
+        }
     }
 
     pub fn encoded(&self) -> &[u8] {
@@ -66,12 +73,37 @@ impl Portable {
 }
 
 impl Store {
-    /// Makes a snapshot durable, and gives its manifest and its files, in the order of their names.
-    pub fn export(&self, tag: &str) -> Result<(Portable, Vec<Arc<Blob>>), Error> {
+    /// Makes a snapshot durable, with all its files named by their content.
+    pub fn sealed(&self, tag: &str) -> Result<Snapshot, Error> {
         self.background().await_compaction(&self.summary(tag)?.id);
         let mut snapshot = self.make_durable(tag)?;
         // The tag may have passed to a newer snapshot meanwhile.
         snapshot.contents.seal(self.blobs())?;
+        snapshot.summary.set_durable(true);
+        Ok(snapshot)
+    }
+
+    /// It checks nothing.
+    pub fn has_blob(&self, name: &str) -> bool {
+        is_blob_name(name) && self.blob_directory().join(name).exists()
+    }
+
+    /// `None` if it is missing or damaged.
+    pub fn blob(&self, name: &str, bytes: u64) -> Result<Option<Arc<Blob>>, Error> {
+        if !is_blob_name(name) {
+            return Ok(None);
+        }
+        Ok(self.blobs().open(&BlobRef { name: name.into(), bytes })?.ok())
+    }
+
+    /// Names it by its content. It is collected once it is let go, unless a tag needs it by then.
+    pub fn seal_draft(&self, draft: Draft) -> Result<Arc<Blob>, Error> {
+        self.blobs().seal(&self.blobs().stage(draft)?)
+    }
+
+    /// Makes a snapshot durable, and gives its manifest and its files, in the order of their names.
+    pub fn export(&self, tag: &str) -> Result<(Portable, Vec<Arc<Blob>>), Error> {
+        let snapshot = self.sealed(tag)?;
         let portable = Portable::decode(tag, Portable::encode(&snapshot))?;
         let Contents { state, memory, disk, working_set, edits } = snapshot.contents;
         let singles = [state, memory.map_blob, disk.map_blob].into_iter().chain(working_set);

@@ -74,6 +74,12 @@ pub fn main(args: Args) -> Result<u8> {
         tested
     })?;
     if let Some(subject) = without_guests {
+        if !subject.has_s3_server() {
+            steps.warn(
+                "THERE IS NO S3 SERVER, SO FLEETS ARE TESTED ON A FOLDER, AND THE `on_s3` TESTS ARE \
+                 LEFT OUT. Put `minio` or `micromamba` on PATH.",
+            );
+        }
         steps.run("tests without guests", || subject.test_without_guests(args.filter.as_deref()));
     }
     Ok(steps.summarise())

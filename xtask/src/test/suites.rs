@@ -54,6 +54,8 @@ struct Fixtures {
     extra_images: Vec<PathBuf>,
     oci_layout: PathBuf,
     registry: PathBuf,
+    etcd: PathBuf,
+    minio: Option<PathBuf>,
 }
 
 impl Fixtures {
@@ -61,7 +63,7 @@ impl Fixtures {
         machine::ensure_image_tools()?;
         machine::ensure_programs(&TEST_PROGRAMS)?;
         let oci_layout = images::layout()?;
-        let registry = tools::registry()?;
+        let (registry, etcd, minio) = (tools::registry()?, tools::etcd()?, tools::minio()?);
         tools::install_python_clients()?;
         tools::sdk_python()?;
         tools::build_typescript()?;
@@ -71,7 +73,7 @@ impl Fixtures {
             let packages: Vec<_> = packages.iter().map(|&name| name.into()).collect();
             extra_images.push(cache.default_image(&packages, &|step| say!("{step}"))?);
         }
-        Ok(Self { extra_images, oci_layout, registry })
+        Ok(Self { extra_images, oci_layout, registry, etcd, minio })
     }
 }
 
@@ -100,10 +102,15 @@ impl Subject {
         })
     }
 
+    pub fn has_s3_server(&self) -> bool {
+        self.fixtures.minio.is_some()
+    }
+
     pub fn test_without_guests(&self, filter: Option<&str>) -> Result<()> {
         self.run_here(
             cargo::on_tested_packages("test")
                 .args(["--no-fail-fast", "--"])
+                .args((!self.has_s3_server()).then_some("--skip=on_s3"))
                 .args(filter.into_iter().flat_map(|list| list.split(','))),
         )
     }
@@ -117,11 +124,13 @@ impl Subject {
         let (warmfork, suite) = (lab.copy(&self.warmfork)?, lab.copy(&self.guest_suite)?);
         self.fixtures.extra_images.iter().for_each(|image| lab.add_image(image));
         lab.copy(&self.fixtures.registry)?;
+        let etcd = lab.copy(&self.fixtures.etcd)?;
         lab.cd(&suite_dir());
         lab.env("WARMFORK_BIN", warmfork);
         lab.env("WARMFORK_TEST_SIZE", self.size);
         lab.env("WARMFORK_TEST_CLIENTS", &self.clients);
         lab.env("WARMFORK_TEST_IMAGES", &self.fixtures.oci_layout);
+        lab.env("WARMFORK_TEST_ETCD", etcd);
         lab.env("WARMFORK_TEST_DIR", "/scratch");
         lab.env("WARMFORK_TEST_XFS_DIR", "/scratch-xfs");
         let command: Vec<_> = [suite].into_iter().chain(filter.map(PathBuf::from)).collect();
@@ -141,6 +150,8 @@ impl Subject {
         suite.env("WARMFORK_TEST_CLIENTS", &self.clients);
         suite.env("WARMFORK_TEST_IMAGES", &self.fixtures.oci_layout);
         suite.env("WARMFORK_TEST_DIR", scratch.path());
+        suite.env("WARMFORK_TEST_ETCD", &self.fixtures.etcd);
+        suite.envs(self.fixtures.minio.iter().map(|minio| ("WARMFORK_TEST_MINIO", minio)));
         let path = env::var_os("PATH").unwrap_or_default();
         let folders =
             env::split_paths(&path).chain(self.fixtures.registry.parent().map(PathBuf::from));

@@ -1,4 +1,4 @@
-//! Linters, a registry, forkd's published clients and our SDKs' needs, all under `target/`.
+//! Linters, servers, forkd's published clients and our SDKs' needs, all under `target/`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -81,19 +81,43 @@ pub fn build_typescript() -> Result<()> {
     Ok(())
 }
 
-/// This machine's `docker-registry`, or else Debian's. That one is only unpacked, since
-/// installing it would start a registry on every interface.
 pub fn registry() -> Result<PathBuf> {
-    const NAME: &str = "docker-registry";
-    if let Some(installed) = machine::find_program(NAME) {
+    server("docker-registry", "docker-registry", "registry")
+}
+
+pub fn etcd() -> Result<PathBuf> {
+    server("etcd", "etcd-server", "etcd")
+}
+
+/// This machine's `name`, or else that of Debian's `package`. That one is only unpacked, since
+/// installing it would start a service.
+fn server(name: &str, package: &str, folder: &str) -> Result<PathBuf> {
+    if let Some(installed) = machine::find_program(name) {
         return Ok(installed);
     }
-    let folder = cargo::target_dir().join("registry");
-    install_once(&folder, &[NAME], |folder, names| {
+    let folder = cargo::target_dir().join(folder);
+    install_once(&folder, &[package], |folder, names| {
         let packages = Packages::fetch(names)?;
         Ok(fs::rename(packages.root().join("usr/bin"), folder)?)
     })?;
-    Ok(folder.join(NAME))
+    Ok(folder.join(name))
+}
+
+/// This machine's `minio`, or else conda-forge's, since Debian has no S3 server.
+pub fn minio() -> Result<Option<PathBuf>> {
+    let (installed, installer) =
+        (machine::find_program("minio"), machine::find_program("micromamba"));
+    let Some(installer) = installer.filter(|_| installed.is_none()) else { return Ok(installed) };
+    let folder = cargo::target_dir().join("minio");
+    install_once(&folder, &["minio-server"], |folder, packages| {
+        let mut create = Command::new(installer);
+        create
+            .args(["create", "--yes", "--channel", "conda-forge", "--prefix"])
+            .arg(folder)
+            .args(packages)
+            .quietly()
+    })?;
+    Ok(Some(folder.join("bin/minio")))
 }
 
 /// Adds `rustfmt` or `clippy` to a toolchain that was installed without it.

@@ -3,6 +3,7 @@
 mod cli;
 mod door;
 mod fail_point;
+mod front;
 mod mcp;
 mod rest;
 mod text;

@@ -14,7 +14,7 @@ use super::client::Daemon;
 use super::serve::CLIENT_TIMEOUT_SECS;
 use super::signals::{Signals, with_controller};
 use crate::door::listener::Address;
-use crate::door::{AccessFiles, AuditLog, Door};
+use crate::door::{AccessFiles, AuditLog, Callers, Door};
 use crate::mcp::Server;
 use crate::rest::roles::Caller;
 use crate::rest::{self, Options};
@@ -54,7 +54,8 @@ impl Arguments {
             let service =
                 StreamableHttpService::new(move || Ok(server.clone()), sessions, settings);
             let routes = axum::Router::new().route_service("/mcp", service);
-            let door = Door { hosts, access, audit: AuditLog::open(&audit_path)?, patience };
+            let audit = Some(AuditLog::open(&audit_path)?);
+            let door = Door { hosts, callers: Callers::Tokens(access), audit, patience };
             listener.serve(None, (door, routes), Signals::catch()?.follow(|| ())).await.map(|()| 0)
         };
         if self.daemon.is_named() {

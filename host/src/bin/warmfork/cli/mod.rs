@@ -3,12 +3,15 @@
 mod branch;
 mod build;
 pub mod client;
+mod cluster;
 mod copy;
 mod doctor;
+mod front;
 mod host_setup;
 mod lineage;
 mod listings;
 mod mcp;
+mod nodes;
 mod operator;
 mod packs;
 mod remote;
@@ -96,6 +99,8 @@ enum Command {
     Build(Box<build::Arguments>),
     /// Serve the REST API
     Serve(Box<serve::Arguments>),
+    /// Serve the REST API over the fleets of several regions
+    Front(front::Arguments),
     /// Serve MCP, over a daemon if one is named, and else with sandboxes of its own
     Mcp(mcp::Arguments),
     /// Say what works on this host, why the rest does not, and the fix
@@ -106,6 +111,8 @@ enum Command {
     Warm(operator::Warm),
     /// Have a daemon end the parents that are idle, too old or orphaned
     Reap(operator::Operation),
+    /// List a fleet's workers
+    Nodes(nodes::Nodes),
     /// List a daemon's sandboxes
     Ls(listings::Ls),
     /// Run a command in a daemon's sandbox
@@ -172,6 +179,7 @@ impl Arguments {
             Command::Run(command) => command.run(config()?).await,
             Command::Build(command) => command.run(config()?).await,
             Command::Serve(command) => command.run(config()?).await,
+            Command::Front(command) => command.run(config()?).await,
             Command::Mcp(command) => command.run(config()?).await,
             Command::Shell(command) => command.run().await,
             Command::Cp(command) => command.run(),
@@ -179,6 +187,7 @@ impl Arguments {
             Command::Status(command) => command.status(),
             Command::Warm(command) => command.run(),
             Command::Reap(command) => command.reap(),
+            Command::Nodes(command) => command.run(),
             Command::Ls(command) => command.run(),
             Command::Exec(command) => command.run(),
             Command::Eval(command) => command.run(),

@@ -9,13 +9,16 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use warmfork::{Config, Controller};
 
+use super::cluster::{Cluster, Joined};
 use super::signals::Signals;
 use crate::door::listener::Address;
 use crate::door::tenants::Tenants;
-use crate::door::{AccessFiles, AuditLog, Door, tls};
+use crate::door::{AccessFiles, AuditLog, Callers, Door, Hosts, tls};
 use crate::rest::Options;
 
 pub const CLIENT_TIMEOUT_SECS: u32 = 60;
+/// Longer than another worker keeps an idle connection.
+const PEER_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -87,6 +90,8 @@ pub struct Arguments {
     /// forkd's, which warmfork has no need of
     #[arg(long, hide = true)]
     prewarm_scratch_dir: Option<PathBuf>,
+    #[command(flatten)]
+    fleet: Cluster,
 }
 
 impl Arguments {
@@ -109,6 +114,8 @@ impl Arguments {
             (self.memory_budget_mib, self.min_free_memory_mib, self.min_free_disk_mib);
         config.keep_time = Some(Duration::from_secs(self.keep_secs));
         config.cgroup = self.cgroup;
+        let joined = self.fleet.join(&mut config).await?;
+        let fleet = joined.as_ref().map(|joined| joined.fleet.clone());
         let controller = Controller::start(config).await?;
         // Only now: a Ctrl-C that gives up on an upgrade must not end the sandboxes.
         let signals = Signals::catch()?;
@@ -130,14 +137,34 @@ impl Arguments {
                 let set = controller.set_pool(tag, *min, *max).await;
                 set.with_context(|| format!("cannot keep a pool of {tag}"))?;
             }
-            let door = Door { hosts: self.bind.hosts(self.allow_host), access, audit, patience };
+            let (hosts, callers) = (self.bind.hosts(self.allow_host), Callers::Tokens(access));
+            let door = Door { hosts, callers, audit: Some(audit), patience };
             let routes = tenants.start(&data_dir).await;
             tell_systemd();
-            listener.serve(tls, (door, routes), stopping.clone()).await
+            let serve_peers = async {
+                let Some(Joined { fleet, listener, tls }) = joined else { return Ok(()) };
+                // The worker that a request came to has audited it, and keeps its caller's pace.
+                let callers = Callers::Peers(fleet);
+                let door = Door {
+                    hosts: Hosts::Any,
+                    callers,
+                    audit: None,
+                    patience: patience.max(PEER_PATIENCE),
+                };
+                listener.serve(tls, (door, routes.clone()), stopping.clone()).await
+            };
+            tokio::try_join!(
+                serve_peers,
+                listener.serve(tls, (door, routes.clone()), stopping.clone())
+            )
+            .map(drop)
         };
         let served = serve.await;
         if stopping.borrow().is_interrupted {
             tenants.stop(Controller::shut_down).await;
+            if let Some(fleet) = fleet {
+                fleet.leave().await;
+            }
             return served.map(|()| 0);
         }
         // Also after a failure, so that a mistake in an upgrade loses nothing.

@@ -55,7 +55,7 @@ fn open_to_append(path: &Path) -> io::Result<File> {
 
 /// Written when dropped, so that hanging up does not keep a request out of the log.
 pub(super) struct Entry {
-    log: Arc<AuditLog>,
+    log: Option<Arc<AuditLog>>,
     started: Instant,
     request_id: String,
     method: String,
@@ -66,7 +66,8 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    pub fn of(log: &Arc<AuditLog>, request: &Request) -> Self {
+    /// It gives the request its id, which then follows it to another worker.
+    pub fn of(log: Option<Arc<AuditLog>>, request: &mut Request) -> Self {
         let bounded = |bytes: &[u8]| -> String {
             String::from_utf8_lossy(bytes).chars().take(MAX_FIELD_CHARACTERS).collect()
         };
@@ -76,8 +77,8 @@ impl Entry {
             own if (1..=64).contains(&own.len()) && own.iter().all(is_plain) => bounded(own),
             _ => format!("{:016x}", RandomState::new().hash_one(())),
         };
-        Self {
-            log: log.clone(),
+        let entry = Self {
+            log,
             started: Instant::now(),
             request_id,
             method: bounded(request.method().as_str().as_bytes()),
@@ -85,7 +86,11 @@ impl Entry {
             user_agent: bounded(header(USER_AGENT)),
             caller: None,
             status: CLIENT_LEFT,
-        }
+        };
+        request
+            .headers_mut()
+            .extend(entry.request_id.parse().ok().map(|id| (Some(REQUEST_ID), id)));
+        entry
     }
 
     pub fn request_id(&self) -> &str {
@@ -101,6 +106,7 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
+        let Some(log) = &self.log else { return };
         let entry = json!({
             "ts": humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
             "method": self.method,
@@ -112,7 +118,7 @@ impl Drop for Entry {
             "token": self.caller.as_ref().and_then(|caller| caller.token_name.as_ref()),
             "tenant": self.caller.as_ref().and_then(|caller| caller.tenant.as_ref()),
         });
-        if let Err(error) = self.log.append(&format!("{entry}\n")) {
+        if let Err(error) = log.append(&format!("{entry}\n")) {
             tracing::error!("cannot write to the audit log: {error}");
         }
     }

@@ -20,7 +20,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, 
 use tokio::sync::watch;
 
 use super::crowding::Capped;
-use super::{Door, Hosts};
+use super::{Callers, Door, Hosts};
 use crate::cli::signals::Stopping;
 
 const DRAIN_TIME: Duration = Duration::from_secs(30);
@@ -82,7 +82,7 @@ impl Address {
         if allowed.is_empty() && !self.is_loopback() { Hosts::Any } else { Hosts::Only(allowed) }
     }
 
-    fn is_loopback(&self) -> bool {
+    pub fn is_loopback(&self) -> bool {
         matches!(self, Self::Tcp(address) if address.ip().to_canonical().is_loopback())
     }
 
@@ -102,7 +102,10 @@ impl Address {
 }
 
 fn listen_on_tcp(address: SocketAddr) -> Result<TcpListener> {
-    let listener = TcpListener::bind(address)?;
+    probing(TcpListener::bind(address)?)
+}
+
+fn probing(listener: TcpListener) -> Result<TcpListener> {
     // Connections inherit it. Without it, a client whose machine vanishes holds its call for ever.
     sockopt::set_socket_keepalive(&listener, true)?;
     sockopt::set_tcp_keepidle(&listener, Duration::from_secs(60))?;
@@ -134,6 +137,10 @@ fn listen_on_socket(path: &Path) -> Result<Listener> {
 }
 
 impl Listener {
+    pub fn for_peers(listener: TcpListener) -> Result<Self> {
+        probing(listener).map(Self::Tcp)
+    }
+
     /// Serves until it is stopping, and then until the requests in flight have ended.
     pub async fn serve(
         self,
@@ -142,10 +149,14 @@ impl Listener {
         stopping: watch::Receiver<Stopping>,
     ) -> Result<()> {
         let (closing, patience) = (watch::Sender::new(false), door.patience);
+        let doing = match &door.callers {
+            Callers::Tokens(_) | Callers::Anyone => "listening on".into(),
+            Callers::Peers(fleet) => format!("worker {} answers the others at", fleet.name()),
+        };
         let routes = door.before(routes, closing.subscribe()).into_make_service();
         Ok(match self {
             Self::Unix(listener, file) => {
-                tracing::info!("listening on unix://{}", file.0.display());
+                tracing::info!("{doing} unix://{}", file.0.display());
                 configure(axum_server::from_unix(listener)?, patience, stopping, closing)
                     .map(Capped::new)
                     .serve(routes)
@@ -153,7 +164,7 @@ impl Listener {
             }
             Self::Tcp(listener) => {
                 let scheme = if tls.is_some() { "https" } else { "http" };
-                tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
+                tracing::info!("{doing} {scheme}://{}", listener.local_addr()?);
                 let server =
                     configure(axum_server::from_tcp(listener)?, patience, stopping, closing);
                 let plain = NoDelayAcceptor::new();

@@ -10,6 +10,7 @@ mod crowding;
 pub mod listener;
 mod origin;
 mod pace;
+mod peers;
 mod reload;
 pub mod tenants;
 pub mod tls;
@@ -27,16 +28,26 @@ pub use origin::Hosts;
 pub use tokens::{Access, AccessFiles};
 use tokio::sync::watch;
 use tracing::Instrument;
+use warmfork::fleet::Fleet;
 
 use self::audit::Entry;
 use crate::rest::failure::Reply;
+use crate::rest::fleet::FromPeer;
 
 pub struct Door {
     pub hosts: Hosts,
-    pub access: watch::Receiver<Access>,
-    pub audit: Arc<AuditLog>,
+    pub callers: Callers,
+    pub audit: Option<Arc<AuditLog>>,
     /// How long a client may keep us waiting.
     pub patience: Duration,
+}
+
+/// Who is let in.
+pub enum Callers {
+    Tokens(watch::Receiver<Access>),
+    Peers(Fleet),
+    /// What stands behind it checks their tokens.
+    Anyone,
 }
 
 struct Opened {
@@ -50,8 +61,8 @@ impl Door {
     }
 }
 
-async fn pass(State(opened): State<Arc<Opened>>, request: Request, next: Next) -> Response {
-    let mut entry = Entry::of(&opened.door.audit, &request);
+async fn pass(State(opened): State<Arc<Opened>>, mut request: Request, next: Next) -> Response {
+    let mut entry = Entry::of(opened.door.audit.clone(), &mut request);
     let span = tracing::error_span!("request", id = %entry.request_id());
     let reply = async { opened.admit(request, next, &mut entry).await.into_response() };
     let response = reply.instrument(span).await;
@@ -61,10 +72,17 @@ async fn pass(State(opened): State<Arc<Opened>>, request: Request, next: Next) -
 impl Opened {
     async fn admit(&self, mut request: Request, next: Next, entry: &mut Entry) -> Reply<Response> {
         self.door.hosts.check(request.headers())?;
-        if !matches!(request.uri().path(), "/healthz" | "/healthz/") {
-            let caller = self.door.access.borrow().caller(request.headers())?;
-            entry.caller = Some(caller.clone());
-            request.extensions_mut().insert(caller);
+        entry.caller = match &self.door.callers {
+            _ if matches!(request.uri().path(), "/healthz" | "/healthz/") => None,
+            Callers::Anyone => None,
+            Callers::Tokens(access) => Some(access.borrow().caller(request.headers())?),
+            Callers::Peers(fleet) => {
+                request.extensions_mut().insert(FromPeer);
+                Some(peers::caller(fleet, request.headers())?)
+            }
+        };
+        if let Some(caller) = &entry.caller {
+            request.extensions_mut().insert(caller.clone());
         }
         let follows = pace::follows(&request);
         let response = pace::keep_up(request, next, self.door.patience).await?;

@@ -8,6 +8,7 @@ use axum::http::{HeaderMap, StatusCode};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use tokio::sync::watch;
+use warmfork::fleet::TENANT_HEADER;
 
 use super::access_file::{self, Named};
 use super::reload::Watched;
@@ -17,7 +18,6 @@ use crate::text;
 
 pub(super) const MIN_TOKEN_BYTES: usize = 16;
 const PLACEHOLDERS: [&str; 2] = ["REPLACE_ME", "CHANGE_ME"];
-const TENANT_HEADER: &str = "Warmfork-Tenant";
 
 /// Kept as a hash, so that comparing it does not even tell its length.
 #[derive(PartialEq)]

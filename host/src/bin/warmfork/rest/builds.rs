@@ -15,12 +15,12 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 use tracing::Instrument;
-use warmfork::{Build, Controller};
+use warmfork::Build;
 
-use super::Shared;
 use super::failure::{Body, Failure, Name, Query, Reply, Who};
 use super::roles::{Caller, Role};
 use super::wire::{BuildInfo, BuildStatus, ErrorBody, ReadLog, StartBuild, unix_seconds};
+use super::{Daemon, Shared};
 
 const MAX_RUNNING: usize = 16;
 /// Running ones included.
@@ -79,7 +79,7 @@ impl Builds {
         })
     }
 
-    fn start(&self, controller: Controller, build: Build) -> Reply<BuildInfo> {
+    fn start(&self, daemon: &Daemon, build: Build) -> Reply<BuildInfo> {
         let mut jobs = self.lock();
         if jobs.iter().filter(|job| job.state.borrow().is_running()).count() >= MAX_RUNNING {
             let text = format!("{MAX_RUNNING} builds are running: try again when one has ended");
@@ -90,7 +90,7 @@ impl Builds {
         let mut random = [0; 8];
         let _ = getrandom(&mut random, GetRandomFlags::empty());
         let info = BuildInfo {
-            id: format!("build-{}", hex::encode(random)),
+            id: format!("build-{}{}", hex::encode(random), daemon.id_suffix()),
             tag: build.planned_tag().into(),
             status: BuildStatus::Running,
             created_at_unix: unix_seconds(SystemTime::now()),
@@ -102,6 +102,7 @@ impl Builds {
         let state = watch::Sender::new(State { info: info.clone(), log: Vec::new() });
         let (logged, ended) = (state.clone(), state.clone());
         let build = build.on_progress(move |line| logged.send_modify(|it| it.add_progress(line)));
+        let controller = daemon.controller.clone();
         let work = async move {
             let built = controller.build(build).await;
             ended.send_modify(|state| match built {
@@ -150,7 +151,7 @@ pub async fn start(
     caller: Who,
     request: Body<StartBuild>,
 ) -> Reply<(StatusCode, Json<BuildInfo>)> {
-    let started = daemon.builds.start(daemon.controller.clone(), to_build(request?.0, &caller)?)?;
+    let started = daemon.builds.start(&daemon, to_build(request?.0, &caller)?)?;
     Ok((StatusCode::ACCEPTED, Json(started)))
 }
 

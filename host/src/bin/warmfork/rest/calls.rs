@@ -16,9 +16,9 @@ use serde_json::{Value, json};
 use tokio::sync::{Notify, mpsc, oneshot};
 use warmfork::{Call, CallbackError, Callbacks, Stream};
 
-use super::Shared;
 use super::failure::{Body, Failure, Name, Reply, large};
 use super::wire::{Answer, CallEvent, ErrorBody, NamedCallbacks, OutputEvent};
+use super::{Daemon, Shared};
 
 /// With the way to its caller, which closes at once if that hangs up.
 type Waiter = (oneshot::Sender<Result<Value, CallbackError>>, mpsc::Sender<CallEvent>);
@@ -30,6 +30,7 @@ pub struct Unanswered(Arc<Mutex<HashMap<String, Waiter>>>);
 /// One request's way to its caller.
 #[derive(Clone)]
 pub struct Line {
+    id_suffix: String,
     unanswered: Unanswered,
     events: mpsc::Sender<CallEvent>,
     printed: Arc<Printed>,
@@ -58,16 +59,23 @@ impl Printed {
 /// Forgets a call that is given up.
 struct Asked(Unanswered, String);
 
-impl Unanswered {
-    pub fn open(&self) -> (Line, Events) {
+impl Daemon {
+    pub(super) fn open_line(&self) -> (Line, Events) {
         let (events, received) = mpsc::channel(1);
         let printed = Arc::new(Printed::default());
         (
-            Line { unanswered: self.clone(), events, printed: printed.clone() },
+            Line {
+                id_suffix: self.id_suffix(),
+                unanswered: self.unanswered.clone(),
+                events,
+                printed: printed.clone(),
+            },
             Events(received, printed),
         )
     }
+}
 
+impl Unanswered {
     fn lock(&self) -> MutexGuard<'_, HashMap<String, Waiter>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -101,7 +109,7 @@ impl Line {
     pub async fn ask(self, Call { name, args, kwargs, .. }: Call) -> Result<Value, CallbackError> {
         let (disconnected, mut random) = (|| CallbackError::new("Disconnected"), [0; 16]);
         getrandom(&mut random, GetRandomFlags::empty()).map_err(|_| disconnected())?;
-        let (id, (waiter, answer)) = (hex::encode(random), oneshot::channel());
+        let (id, (waiter, answer)) = (hex::encode(random) + &self.id_suffix, oneshot::channel());
         self.unanswered.lock().insert(id.clone(), (waiter, self.events.clone()));
         let _asked = Asked(self.unanswered.clone(), id.clone());
         self.events.send(CallEvent { id, name, args, kwargs }).await.map_err(|_| disconnected())?;

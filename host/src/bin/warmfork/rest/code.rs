@@ -16,7 +16,7 @@ const CELL_OUTPUT_BYTES: usize = 8 << 20;
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/exec", params(("id" = String, Path)), request_body = ExecRequest,
     responses((status = 200, content((ExecReply = "application/json"), (String = "application/x-ndjson"))), (status = "default", body = ErrorBody)))]
 pub async fn exec(daemon: Shared, id: Name, request: Body<ExecRequest>) -> Reply<Response> {
-    let (Json(request), (line, events)) = (request?, daemon.unanswered.open());
+    let (Json(request), (line, events)) = (request?, daemon.open_line());
     let (sandbox, streams) = (daemon.controller.sandbox(&id?)?, request.stream);
     let mut exec = request.into_exec().map_err(Failure::invalid)?;
     if streams {
@@ -56,7 +56,7 @@ impl Daemon {
         request: EvalRequest,
         kind: fn(Eval) -> Eval,
     ) -> Reply<Response> {
-        let (sandbox, (line, events)) = (self.controller.sandbox(&id?)?, self.unanswered.open());
+        let (sandbox, (line, events)) = (self.controller.sandbox(&id?)?, self.open_line());
         let streams = request.stream || request.named.has_any();
         let mut eval = kind(Eval::cell(request.code))
             .limits(limits(request.timeout_secs, request.max_output_bytes));

@@ -1,17 +1,20 @@
 //! `Idempotency-Key`: a create that is sent again gets its first reply.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use axum::Json;
 use axum::body::Bytes;
-use axum::extract::{MatchedPath, Request, State};
+use axum::extract::{MatchedPath, Request};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use tokio::sync::watch;
 use tracing::Instrument;
+use warmfork::fleet::{self, Claim, Member};
 
+use super::Shared;
 use super::failure::{Failure, Reply, whole_body};
 
 pub const CREATING_ROUTES: [&str; 10] = [
@@ -27,6 +30,7 @@ pub const CREATING_ROUTES: [&str; 10] = [
     "/kv/snapshot/{id}/fork",
 ];
 pub const HEADER: &str = "Idempotency-Key";
+const REPLAYED: &str = "Idempotent-Replayed";
 const MAX_KEY_BYTES: usize = 255;
 const KEPT_FOR: Duration = Duration::from_secs(86_400);
 const MAX_KEPT_BYTES: usize = 64 << 20;
@@ -37,7 +41,11 @@ type Stored = (StatusCode, HeaderMap, Bytes);
 
 /// Given to the handler: it stands for the key and the request together.
 #[derive(Clone)]
-pub struct Receipt(pub String);
+pub struct Receipt {
+    pub id: String,
+    /// In a fleet, whether a worker that never answered may have done some of the work.
+    pub was_begun: bool,
+}
 
 #[derive(Default)]
 pub struct Replies(Mutex<Ledger>);
@@ -51,16 +59,16 @@ struct Ledger {
     kept_bytes: usize,
 }
 
-pub async fn replay(
-    State(replies): State<Arc<Replies>>,
-    request: Request,
-    next: Next,
-) -> Reply<Response> {
+pub async fn replay(daemon: Shared, request: Request, next: Next) -> Reply<Response> {
     let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
     let creates = request.method() == Method::POST && CREATING_ROUTES.contains(&route);
     let Some(key) = request.headers().get(HEADER).filter(|_| creates) else {
         return Ok(next.run(request).await);
     };
+    // What belongs to one worker is only ever asked of that one.
+    let is_of_one_worker = route.starts_with("/v1/sandboxes/") || route.starts_with("/kv/");
+    let (member, replies) =
+        (daemon.member.clone().filter(|_| !is_of_one_worker), daemon.replies.clone());
     // A copy, since the original keeps its connection's whole buffer.
     let key = HeaderValue::from_bytes(key.as_bytes()).ok();
     let key = key.filter(|key| (1..=MAX_KEY_BYTES).contains(&key.len())).ok_or_else(|| {
@@ -71,17 +79,22 @@ pub async fn replay(
     let (answer, unanswered) = watch::channel(None);
     let (earlier, mut reply) = replies.lock().enter(&key, asked, unanswered);
     if earlier != asked {
-        let text = format!("this {HEADER} was used for another route or another body");
-        return Err(Failure::new(StatusCode::CONFLICT, "idempotency_conflict", text));
+        return Err(conflict());
     }
     let is_first = reply.same_channel(&answer.subscribe());
     if is_first {
         let receipt = blake3::keyed_hash(asked.as_bytes(), key.as_bytes());
-        head.extensions.insert(Receipt(format!("{:.32}", receipt.to_hex())));
+        let run = async move |was_begun| {
+            head.extensions.insert(Receipt { id: format!("{:.32}", receipt.to_hex()), was_begun });
+            store(next.run(Request::from_parts(head, body.into())).await).await
+        };
+        let hashes = [blake3::hash(key.as_bytes()), asked].map(|hash| hash.to_string());
         // Its own task, so that the work goes on if the client leaves.
         let work = async move {
-            let (head, body) = next.run(Request::from_parts(head, body.into())).await.into_parts();
-            Some((head.status, head.headers, axum::body::to_bytes(body, usize::MAX).await.ok()?))
+            match member {
+                Some(member) => once_in_the_fleet(&member, hashes, run).await,
+                None => run(false).await,
+            }
         };
         let work = tokio::spawn(work.in_current_span());
         tokio::spawn(async move {
@@ -94,9 +107,44 @@ pub async fn replay(
     let lost = || Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", "the reply was lost");
     let mut response = stored.ok_or_else(lost)?.into_response();
     if !is_first {
-        response.headers_mut().insert("Idempotent-Replayed", HeaderValue::from_static("true"));
+        response.headers_mut().insert(REPLAYED, HeaderValue::from_static("true"));
     }
     Ok(response)
+}
+
+async fn once_in_the_fleet<F: Future<Output = Option<Stored>>>(
+    member: &Member,
+    [key, asked]: [String; 2],
+    run: impl FnOnce(bool) -> F,
+) -> Option<Stored> {
+    let response = match member.claim_key(&key, &asked).await {
+        Ok(Claim::Ours { was_begun }) => {
+            let stored = run(was_begun).await;
+            let success = stored.as_ref().filter(|(status, ..)| status.is_success());
+            let success = success.map(|(status, _, body)| fleet::Reply {
+                status: status.as_u16(),
+                body: serde_json::from_slice(body).unwrap_or_default(),
+            });
+            member.settle_key(&key, &asked, (success, was_begun)).await;
+            return stored;
+        }
+        Ok(Claim::Answered(fleet::Reply { status, body })) => {
+            (StatusCode::from_u16(status).ok()?, [(REPLAYED, "true")], Json(body)).into_response()
+        }
+        Ok(Claim::Conflict) => conflict().into_response(),
+        Err(error) => Failure::from(error).into_response(),
+    };
+    store(response).await
+}
+
+async fn store(response: Response) -> Option<Stored> {
+    let (head, body) = response.into_parts();
+    Some((head.status, head.headers, axum::body::to_bytes(body, usize::MAX).await.ok()?))
+}
+
+fn conflict() -> Failure {
+    let text = format!("this {HEADER} was used for another route or another body");
+    Failure::new(StatusCode::CONFLICT, "idempotency_conflict", text)
 }
 
 /// The same for JSON that differs only in its spacing or the order of its fields.

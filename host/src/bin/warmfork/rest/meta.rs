@@ -10,7 +10,7 @@ use warmfork::SandboxState;
 use super::failure::Reply;
 use super::roles::Overseen;
 use super::{
-    Shared, branches, builds, calls, code, events, files, idempotency, kv, labels, network,
+    Shared, branches, builds, calls, code, events, files, fleet, idempotency, kv, labels, network,
     operator, pools, processes, sandboxes, snapshots, snippets, workspaces,
 };
 
@@ -84,6 +84,8 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
     snippets::fan_out,
     calls::answer,
     operator::operate,
+    fleet::workers::list,
+    fleet::workers::explain,
     kv::put,
     kv::get,
     kv::exists,

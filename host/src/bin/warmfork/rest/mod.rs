@@ -8,6 +8,7 @@ mod events;
 pub mod failure;
 pub mod fields;
 mod files;
+pub mod fleet;
 mod forkd_agent;
 mod idempotency;
 mod kv;
@@ -32,9 +33,12 @@ use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{delete, get, post, put};
 use tokio::sync::Semaphore;
 use warmfork::Controller;
+use warmfork::fleet::Member;
 
-struct Daemon {
+pub struct Daemon {
     controller: Controller,
+    member: Option<Member>,
+    replies: Arc<idempotency::Replies>,
     branch_slots: Arc<Semaphore>,
     branch_cap: usize,
     /// What earlier daemons made, for a create that is sent again.
@@ -65,7 +69,9 @@ pub fn router(controller: Controller, options: Options) -> Router {
     // Now, and not in the first request.
     LazyLock::force(&fields::DESCRIPTION);
     let branch_cap = options.branch_cap.min(Semaphore::MAX_PERMITS);
-    let daemon = Daemon {
+    let daemon = Arc::new(Daemon {
+        member: Member::of(&controller),
+        replies: Arc::default(),
         made_before: sandboxes::receipts(&controller),
         controller,
         branch_slots: Semaphore::new(branch_cap).into(),
@@ -74,7 +80,7 @@ pub fn router(controller: Controller, options: Options) -> Router {
         unanswered: Default::default(),
         serves_old_agent_utilities: options.serves_old_agent_utilities,
         forkd_agents: options.serves_forkd_agents.then(Default::default),
-    };
+    });
     Router::new()
         .route("/v1/run", post(snippets::run))
         .route("/v1/fan-out", post(snippets::fan_out))
@@ -153,10 +159,15 @@ pub fn router(controller: Controller, options: Options) -> Router {
         .route("/v1/workspaces/{name}", get(workspaces::get).delete(workspaces::delete))
         .route("/v1/workspaces/{name}/suspend", post(workspaces::suspend))
         .route("/v1/workspaces/{name}/resume", post(workspaces::resume))
+        .route("/v1/workers", get(fleet::workers::list))
+        .route("/v1/placements", post(fleet::workers::explain))
+        .merge(fleet::peer_routes::all())
         .fallback(failure::no_such_route)
         .method_not_allowed_fallback(failure::wrong_method)
+        .layer(from_fn_with_state(daemon.clone(), fleet::place))
         .layer(from_fn(fields::check))
-        .layer(from_fn_with_state(Arc::default(), idempotency::replay))
+        .layer(from_fn_with_state(daemon.clone(), idempotency::replay))
+        .layer(from_fn_with_state(daemon.clone(), fleet::route))
         .layer(from_fn(roles::check))
-        .with_state(Arc::new(daemon))
+        .with_state(daemon)
 }

@@ -18,6 +18,12 @@ pub enum Role {
     Admin,
 }
 
+impl std::fmt::Display for Role {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
 /// An extension of every request.
 #[derive(Clone)]
 pub struct Caller {
@@ -39,8 +45,7 @@ impl Caller {
         if self.role >= needed {
             return Ok(());
         }
-        let [needed, own] = [needed, self.role].map(|role| format!("{role:?}").to_lowercase());
-        let text = format!("{what} needs the role {needed}, and this token has {own}");
+        let text = format!("{what} needs the role {needed}, and this token has {}", self.role);
         Err(Failure::new(StatusCode::FORBIDDEN, "permission_denied", text))
     }
 
@@ -69,7 +74,7 @@ impl Caller {
 
 fn needed_for(method: &Method, route: &str) -> Role {
     match route {
-        "/v1/pools/{tag}" => Role::Admin,
+        "/v1/pools/{tag}" | "/v1/workers" => Role::Admin,
         "/v1/snapshots" if method == Method::POST => Role::Build,
         "/v1/snapshots/{tag}/compact" | "/graph/sandbox" => Role::Build,
         _ if route.starts_with("/v1/builds") => Role::Build,

@@ -1,12 +1,14 @@
 //! The routes that make sandboxes, describe them and delete them.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use axum::http::{StatusCode, Uri};
 use axum::{Extension, Json};
 use warmfork::{Controller, Fork};
 
 use super::failure::{Body, Name, Reply};
+use super::fleet::Placed;
 use super::idempotency::Receipt;
 use super::labels::Selection;
 use super::wire::{ByLabel, CreateSandboxes, ErrorBody, Pong, Sandbox, Usage};
@@ -47,10 +49,16 @@ pub async fn list(daemon: Shared, uri: Uri) -> Reply<Json<Vec<Sandbox>>> {
 pub async fn create(
     daemon: Shared,
     receipt: Option<Extension<Receipt>>,
+    placed: Option<Extension<Placed>>,
     request: Body<CreateSandboxes>,
 ) -> Reply<(StatusCode, Json<Vec<Sandbox>>)> {
-    let (fork, receipt) = (request?.0.try_into()?, receipt.map(|it| it.0.0));
-    let made = receipt.iter().filter_map(|receipt| daemon.made_before.get(receipt)).flatten();
+    let (mut fork, receipt): (Fork, _) = (request?.0.try_into()?, receipt.map(|it| it.0.id));
+    // Of a share, the worker that placed it has found what was made before.
+    let earlier = receipt.iter().filter(|_| placed.is_none());
+    let made = earlier.filter_map(|receipt| daemon.made_before.get(receipt)).flatten();
+    if placed.is_some() {
+        fork = fork.queue_time(Duration::ZERO);
+    }
     let mut sandboxes: Vec<_> = made.filter_map(|id| daemon.controller.sandbox(id).ok()).collect();
     if sandboxes.is_empty() {
         sandboxes = daemon.controller.fork(receipt.into_iter().fold(fork, Fork::receipt)).await?;

@@ -21,7 +21,7 @@ const RETRIEVAL_LIMIT: Duration = Duration::from_secs(60);
         (status = "default", body = ErrorBody)))]
 pub async fn run(daemon: Shared, request: Body<RunRequest>) -> Reply<Response> {
     let Json(RunRequest { code, settings, named, unknown }) = large(request)?;
-    let ((line, events), streams) = (daemon.unanswered.open(), named.has_any());
+    let ((line, events), streams) = (daemon.open_line(), named.has_any());
     let (router, env) =
         prepare(&daemon.controller, settings, &unknown, line.callbacks(named)).await?;
     events.reply(streams, async move { Ok(RunReply::from(router.run(&code, &env).await?)) }).await
@@ -32,7 +32,7 @@ pub async fn run(daemon: Shared, request: Body<RunRequest>) -> Reply<Response> {
     responses((status = 200, description = "`retrieval_calls`, `sandbox`, `branches`, `kv_fork_stats` and more"),
         (status = "default", body = ErrorBody)))]
 pub async fn fan_out(daemon: Shared, request: Body<FanOutRequest>) -> Reply<Response> {
-    let (Json(request), (line, events)) = (large(request)?, daemon.unanswered.open());
+    let (Json(request), (line, events)) = (large(request)?, daemon.open_line());
     if request.candidates.is_some() == request.retriever.is_some() {
         return Err(Failure::invalid("give either `candidates` or `retriever`"));
     }

@@ -38,12 +38,15 @@ pub struct CreateSandboxes {
     ports: Vec<u16>,
     limits: Option<ResourceLimits>,
     /// Less than the snapshot has becomes a limit, and more is refused.
-    memory_mib: Option<u64>,
+    pub memory_mib: Option<u64>,
     /// Likewise.
     vcpus: Option<u32>,
     /// Gives each a network, if only one that allows nothing, whose namespace is named in `netns`.
     #[serde(default)]
     per_child_netns: bool,
+    /// In a fleet, has each say in `placement` why its worker was chosen.
+    #[serde(default)]
+    pub explain: bool,
     /// forkd's, and not needed.
     #[serde(default, rename = "prewarm")]
     _prewarm: bool,
@@ -131,6 +134,12 @@ pub struct Sandbox {
     pub has_secrets: bool,
     /// Whether it came from a pool.
     pub pooled: bool,
+    /// In a fleet, the worker that has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub worker: Option<String>,
+    /// Why that one, if its create had `explain`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub placement: Option<String>,
     /// Why it is not running.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
@@ -175,6 +184,8 @@ impl Sandbox {
             engine: info.engine.map(|engine| engine.to_string()),
             machine_id: info.machine_id,
             status: status.into(),
+            worker: info.worker,
+            placement: None,
             reason,
             console: info.console,
             warning: info.warning,

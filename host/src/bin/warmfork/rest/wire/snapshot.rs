@@ -71,7 +71,8 @@ pub struct Snapshot {
     /// `writing`, `ready`, or `failed` with a `warning`.
     pub status: String,
     pub bootable: bool,
-    /// Whether it would survive a power loss. One that is ready already survives the daemon.
+    /// Whether it would survive a power loss, and in a fleet the loss of its worker. One that is
+    /// ready already survives the daemon.
     pub durable: bool,
     /// The rung that its forks run on.
     pub rung: Option<String>,
@@ -121,7 +122,9 @@ pub struct Snapshot {
 impl From<SnapshotInfo> for Snapshot {
     fn from(info: SnapshotInfo) -> Self {
         let (status, warning) = match info.status {
-            SnapshotStatus::Ready => ("ready", None),
+            SnapshotStatus::Ready => {
+                ("ready", info.upload_fault.map(|it| format!("it is not durable yet: {it}")))
+            }
             SnapshotStatus::Failed(reason) => ("failed", Some(reason)),
             _ => ("writing", None),
         };

@@ -1,0 +1,39 @@
+//! What workers ask each other. No caller reaches these.
+
+use std::sync::Arc;
+
+use axum::extract::Path;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use warmfork::fleet::{Status, Wanted};
+use warmfork_scheduler::Offer;
+
+use crate::rest::failure::Reply;
+use crate::rest::{Daemon, Shared};
+
+pub(in crate::rest) fn all() -> Router<Arc<Daemon>> {
+    Router::new()
+        .route("/peer/offer", post(offer))
+        .route("/peer/status", post(status))
+        .route("/peer/held", post(held))
+        .route("/peer/files/{name}/{bytes}/{object}", get(object))
+}
+
+async fn offer(daemon: Shared, Json(wanted): Json<Wanted>) -> Reply<Json<Offer>> {
+    Ok(Json(daemon.member()?.offer(&wanted).await))
+}
+
+async fn status(daemon: Shared) -> Reply<Json<Status>> {
+    Ok(Json(daemon.member()?.status().await))
+}
+
+async fn held(daemon: Shared, Json(names): Json<Vec<String>>) -> Reply<Json<Vec<String>>> {
+    Ok(Json(daemon.member()?.held(names).await))
+}
+
+async fn object(
+    daemon: Shared,
+    Path((name, bytes, object)): Path<(String, u64, String)>,
+) -> Reply<Vec<u8>> {
+    Ok(daemon.member()?.object(name, bytes, &object).await?)
+}
