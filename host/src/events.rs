@@ -43,6 +43,8 @@ pub enum EventKind {
     SandboxRolledBack,
     /// It ran on from an earlier controller.
     SandboxAdopted,
+    /// Its worker was lost, and this one has taken it up from its checkpoint.
+    SandboxRestored,
     /// Its own code ended it.
     SandboxStopped,
     /// It died, and not by its code's doing.
@@ -63,6 +65,7 @@ crate::config::named!(
     SandboxResumed = "sandbox_resumed",
     SandboxRolledBack = "sandbox_rolled_back",
     SandboxAdopted = "sandbox_adopted",
+    SandboxRestored = "sandbox_restored",
     SandboxStopped = "sandbox_stopped",
     SandboxLost = "sandbox_lost",
     SandboxDeleted = "sandbox_deleted",

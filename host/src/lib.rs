@@ -89,7 +89,7 @@ pub use rung::{
 };
 pub use sandbox::{
     Branch, BranchMode, Download, FileInfo, FileKind, Files, GuestStatus, Output, PendingBranch,
-    Process, ProcessInfo, Sandbox, SandboxInfo, SandboxState, Spawn, Upload, Usage,
+    Process, ProcessInfo, Restoration, Sandbox, SandboxInfo, SandboxState, Spawn, Upload, Usage,
 };
 pub use setup::FirecrackerRelease;
 pub use snapshots::{

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use warmfork_tests::{JSON, assert_fields, eventually, size};
+use warmfork_tests::{Finish, JSON, assert_fields, eventually, size};
 
 use crate::network::isolated;
 use crate::world::*;
@@ -123,5 +123,35 @@ fn a_burst_queues_and_leaks_no_slot() {
             assert!(!queued.is_finished());
             rest.pop();
         });
+    })
+}
+
+#[test]
+fn a_drained_worker_gets_no_new_work_and_names_what_cannot_move() {
+    isolated(|| {
+        let world = World::new();
+        let [a, b] = ["a", "b"].map(|name| world.worker(name, &[]));
+        build_base(&a, "base");
+        let stays = b.fork("base");
+        let drain = |more: &[&str]| {
+            world
+                .command(&b.data_dir, &["drain", "--url", &b.url(), "--token", ADMIN])
+                .args(more)
+                .finish()
+        };
+        drain(&["a"]).fails(1, &[stays.id(), "needs a microVM", "1 sandboxes and 0 uploads"]);
+        assert_fields!(a.status(), {"status": "draining"});
+        assert_fields!(a.fork("base").info, {"worker": "b"});
+        assert_eq!(stays.sh("echo on"), "on");
+        drain(&["b"]).ok();
+        drain(&["a", "--undo"]).ok();
+        assert_fields!(b.fork("base").info, {"worker": "a"});
+        drain(&["c"]).fails(1, &["worker \"c\" not found"]);
+        let checkpointed = json!({"snapshot_tag": "base", "checkpoint_secs": 5});
+        b.post("/v1/sandboxes", checkpointed).refuses(
+            503,
+            "unavailable",
+            "a checkpoint needs a microVM",
+        );
     })
 }

@@ -216,7 +216,7 @@ const TESTS: &[Test] = tests![
         schemathesis_checks_the_replies_that_need_a_microvm,
         forkds_sandbox_speaks_to_the_agent_listener,
     ],
-    fleet: [a_branch_is_forked_on_another_worker_and_outlives_its_own],
+    fleet: [a_branch_is_forked_on_another_worker_and_outlives_its_own, a_sandbox_is_restored_once_and_drained_whole],
     operating: [
         a_tenants_microvm_is_counted_while_it_runs,
         forks_and_branches_are_timed_and_a_loss_is_told,

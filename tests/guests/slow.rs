@@ -15,6 +15,7 @@ const SLOW_IN_THE_LAB: &[&str] = &[
     "disk::a_killed_build_leaves_its_image_clean",
     "examples::data_analysis_has_its_modules_and_plots",
     "examples::postgres_gives_each_fork_its_own_database",
+    "fleet::a_sandbox_is_restored_once_and_drained_whole",
     "hosts::sandboxes_outlive_systemds_restarts_and_each_other",
     "layers::memory_above_the_hole_survives_a_diff",
     "paging::a_dead_handler_fails_its_child",

@@ -48,12 +48,17 @@ fn each_route_needs_its_role() {
         refused.join(", ")
     };
     assert_eq!(refused_to(ADMIN), "");
-    assert_eq!(refused_to(BUILD), "DELETE /v1/pools/{tag}, GET /v1/workers, PUT /v1/pools/{tag}");
+    assert_eq!(
+        refused_to(BUILD),
+        "DELETE /v1/pools/{tag}, DELETE /v1/workers/{name}/drain, GET /v1/workers, \
+         POST /v1/workers/{name}/drain, PUT /v1/pools/{tag}"
+    );
     assert_eq!(
         refused_to(RUN),
-        "DELETE /v1/builds/{id}, DELETE /v1/pools/{tag}, GET /v1/builds, GET /v1/builds/{id}, \
-         GET /v1/builds/{id}/log, GET /v1/workers, POST /graph/sandbox, POST /v1/builds, \
-         POST /v1/snapshots, POST /v1/snapshots/{tag}/compact, PUT /v1/pools/{tag}"
+        "DELETE /v1/builds/{id}, DELETE /v1/pools/{tag}, DELETE /v1/workers/{name}/drain, \
+         GET /v1/builds, GET /v1/builds/{id}, GET /v1/builds/{id}/log, GET /v1/workers, \
+         POST /graph/sandbox, POST /v1/builds, POST /v1/snapshots, \
+         POST /v1/snapshots/{tag}/compact, POST /v1/workers/{name}/drain, PUT /v1/pools/{tag}"
     );
     let port = json!({"port": 80, "host_port": 8080});
     daemon.bearing(BUILD).post("/v1/sandboxes/any/ports", port).refuses(

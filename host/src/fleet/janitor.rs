@@ -1,4 +1,4 @@
-//! The work that one worker does for a whole tenant: ending what has expired, and collecting files.
+//! The work that one worker does for a whole tenant: restoring sandboxes, ending what has expired, and collecting files.
 
 use std::sync::Weak;
 
@@ -39,7 +39,7 @@ impl Member {
                 }
             }
         }
-        self.expire_stranded().await?;
+        self.tend_stranded().await?;
         self.tags.collect(sweeps).await.map(Some)
     }
 }

@@ -23,12 +23,17 @@ pub(crate) struct Publisher {
     pub(super) caught_up: std::sync::Mutex<warmfork_etcd::Lease>,
     pub(super) usage: tokio::sync::Mutex<super::quotas::Told>,
     pub(super) owners: Owners,
+    /// By id: held while a sandbox arrives or leaves.
+    pub(super) moves: super::turns::Turns,
 }
 
 impl Publisher {
     pub fn of(config: &Config) -> Option<Arc<Self>> {
-        let (published, named, caught_up, usage, owners) = Default::default();
-        Some(Self { scope: Scope::of(config)?, published, named, caught_up, usage, owners }.into())
+        let (published, named, caught_up, usage, owners, moves) = Default::default();
+        Some(
+            Self { scope: Scope::of(config)?, published, named, caught_up, usage, owners, moves }
+                .into(),
+        )
     }
 }
 
@@ -75,6 +80,8 @@ impl Member {
         }
         tokio::spawn(publish_changes(core.clone()));
         tokio::spawn(tidy(core.clone()));
+        tokio::spawn(super::checkpoints::take_when_due(core.clone()));
+        tokio::spawn(super::checkpoints::stand_still_when_unsure(core.clone()));
         tokio::spawn(super::janitor::serve(core));
     }
 }

@@ -10,10 +10,12 @@
 
 #![allow(missing_docs)]
 
+mod checkpoints;
 mod janitor;
 mod keys;
 mod member;
 mod members;
+mod moves;
 mod offers;
 mod peers;
 mod quotas;
@@ -21,9 +23,11 @@ mod sandboxes;
 mod settings;
 mod status;
 mod tags;
+mod turns;
 mod workspaces;
 
 use std::net::TcpListener;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -35,6 +39,7 @@ pub use self::member::Member;
 pub(crate) use self::member::Publisher;
 use self::members::Members;
 pub use self::members::Worker;
+pub use self::moves::{Drained, Handover};
 pub use self::offers::{Plan, Share, Wanted};
 pub use self::peers::{CERTIFICATE_NAME, TENANT_HEADER, Unanswered};
 pub use self::sandboxes::{Far, Whereabouts};
@@ -62,6 +67,7 @@ struct Shared {
     uploads: tokio::sync::Semaphore,
     cores: Mutex<Vec<Weak<Core>>>,
     cache_bytes: Option<u64>,
+    is_draining: AtomicBool,
     patience: Duration,
 }
 
@@ -98,6 +104,7 @@ impl Fleet {
             long_leases: Default::default(),
             uploads: tokio::sync::Semaphore::new(2),
             cores: Mutex::default(),
+            is_draining: false.into(),
             cache_bytes: settings.cache_mib.map(|mib| mib.saturating_mul(1 << 20)),
             patience,
         }));

@@ -1,5 +1,7 @@
 //! Asking workers what a fork would cost them, and answering that.
 
+use std::sync::atomic::Ordering;
+
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use warmfork_scheduler::{Offer, Seat, Verdict, place, shortlist};
@@ -9,6 +11,8 @@ use super::status::busy_cpus;
 use super::{Member, Worker};
 use crate::guest::random_bytes;
 use crate::{Error, ErrorCode, Rung};
+
+const DRAINING: &str = "it is draining";
 
 /// A snapshot to be forked.
 #[derive(Serialize, Deserialize)]
@@ -109,6 +113,9 @@ impl Member {
     pub async fn offer(&self, wanted: &Wanted) -> Offer {
         let (core, Wanted { tag, summary, files, child_bytes }) = (self.core(), wanted);
         let check = async {
+            if self.fleet().0.is_draining.load(Ordering::Relaxed) {
+                return Err(DRAINING.into());
+            }
             core.check_floor(Rung::of(&summary.machine), None)
                 .map_err(|error| error.to_string())?;
             core.check_disk().map_err(|error| error.to_string())?;
@@ -134,7 +141,10 @@ impl Member {
 impl Plan {
     /// Why waiting would be of no use, if so.
     pub fn hopeless(&self, tag: &str) -> Option<Error> {
-        let all_refuse = self.shares.iter().all(|it| it.has_answered && it.offer.refusal.is_some());
+        let refuses = |it: &Share| {
+            it.has_answered && it.offer.refusal.as_ref().is_some_and(|why| why != DRAINING)
+        };
+        let all_refuse = self.shares.iter().all(refuses);
         (self.is_exhaustive && all_refuse).then(|| {
             let message = format!("no worker can run {tag}: {}", self.reasons());
             Error::new(ErrorCode::SnapshotIncompatible, message)

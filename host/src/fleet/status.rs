@@ -22,6 +22,7 @@ pub(super) struct Traffic {
 #[serde(default)]
 pub struct Status {
     pub version: String,
+    pub is_draining: bool,
     pub sandboxes: usize,
     pub load: f64,
     pub cpus: usize,
@@ -55,6 +56,7 @@ impl Member {
         let (members, traffic) = (self.fleet().members(), &self.fleet().0.traffic);
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
+            is_draining: self.fleet().0.is_draining.load(Ordering::Relaxed),
             sandboxes: members.iter().map(|it| lock(&it.core().sandboxes).len()).sum(),
             load: self.core().room(1).load,
             cpus: std::thread::available_parallelism().map_or(1, usize::from),

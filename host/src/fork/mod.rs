@@ -42,6 +42,11 @@ impl Controller {
     pub async fn fork(&self, mut fork: Fork) -> Result<Vec<Sandbox>, Error> {
         fork.check()?;
         let (core, started) = (&self.0, Instant::now());
+        if fork.checkpoint_period.is_some() && core.publisher.is_none() {
+            return Err(Error::invalid(
+                "checkpoint_secs needs a fleet: see `warmfork serve --cluster`",
+            ));
+        }
         let snapshot = core.snapshot_to_fork(&fork).await?;
         let rung = Rung::of(&snapshot.summary.machine);
         let mut stopwatch = core.timings.fork(rung, started);

@@ -6,9 +6,10 @@ use std::time::Duration;
 use warmfork_snapshots::Snapshot;
 
 use crate::error::check_range;
+use crate::execution::MAX_TIMEOUT;
 use crate::launch::check_env;
 use crate::sandbox::{Heritage, MAX_PORTS, Terms, can_name_namespace};
-use crate::{Error, Isolation, Network, Resources, Rung, Update};
+use crate::{Error, ErrorCode, Isolation, Network, Resources, Rung, Update};
 
 /// Below this a monitor and a guest kernel leave nothing for code.
 const MIN_MEMORY_LIMIT_MIB: u64 = 64;
@@ -32,6 +33,7 @@ pub struct Fork {
     vcpus: Option<u32>,
     pub(crate) receipt: Option<String>,
     pub(super) queue_time: Option<Duration>,
+    pub(super) checkpoint_period: Option<Duration>,
     /// It continues a workspace whose own snapshot is approved.
     pub(crate) is_approved: bool,
 }
@@ -57,6 +59,7 @@ impl Fork {
             vcpus: None,
             receipt: None,
             queue_time: None,
+            checkpoint_period: None,
         }
     }
 
@@ -80,6 +83,11 @@ impl Fork {
     /// How long it waits for memory, in place of [`crate::Config::queue_time`].
     pub fn queue_time(self, time: Duration) -> Self {
         Self { queue_time: Some(time), ..self }
+    }
+
+    /// In a fleet, has each stored this often, so that another worker can take it up if its own is lost.
+    pub fn checkpoint_every(self, period: Duration) -> Self {
+        Self { checkpoint_period: Some(period), ..self }
     }
 
     /// Leaves Python's and numpy's global generators as the snapshot had them, to repeat a run.
@@ -155,6 +163,8 @@ impl Fork {
         check_range("n", self.count, 1..=1000)?;
         check_range("the number of ports", self.ports.len(), 0..=MAX_PORTS)?;
         self.vcpus.map_or(Ok(()), |vcpus| check_range("vcpus", vcpus, 1..=u32::MAX))?;
+        let period = self.checkpoint_period.map_or(1, |period| period.as_secs());
+        check_range("checkpoint_secs", period, 1..=MAX_TIMEOUT.as_secs())?;
         check_env(&self.env)?;
         for (name, mib) in
             [("memory_limit_mib", self.memory_limit_mib), ("memory_mib", self.memory_mib)]
@@ -173,6 +183,7 @@ impl Fork {
         for (is_asked, what) in [
             (self.vcpus.is_some(), "vcpus"),
             (self.marks.idle_pause.is_some(), "pausing when idle"),
+            (self.checkpoint_period.is_some(), "a checkpoint"),
         ] {
             if is_asked && rung != Rung::MicroVm {
                 let message = format!("{what} needs a microVM, and {tag} is of the {rung} rung");
@@ -207,8 +218,12 @@ impl Fork {
             has_secrets: self.has_secrets || inherited.has_secrets,
             ..inherited
         };
-        let mut terms =
-            Terms { heritage, names_namespace: self.names_namespace, ..Terms::default() };
+        if heritage.has_secrets && self.checkpoint_period.is_some() {
+            let message = "these would have secrets, which a checkpoint would store";
+            return Err(Error::new(ErrorCode::SecretsInSandbox, message));
+        }
+        let Self { names_namespace, checkpoint_period, .. } = *self;
+        let mut terms = Terms { heritage, names_namespace, checkpoint_period, ..Terms::default() };
         terms.marks.labels = self.marks.labels.clone().unwrap_or_default();
         Ok(terms)
     }

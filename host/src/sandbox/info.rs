@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use warmfork_vmm::jail::Cause;
 
-use super::{Phase, Sandbox, can_name_namespace};
+use super::{Phase, Restoration, Sandbox, can_name_namespace};
 use crate::{Engine, NetworkInfo, Resources, lock};
 
 /// What is known of a sandbox without asking it.
@@ -57,6 +57,10 @@ pub struct SandboxInfo {
     pub receipt: Option<String>,
     /// In a fleet, the worker that has it.
     pub worker: Option<String>,
+    /// How often it is [checkpointed](crate::Fork::checkpoint_every).
+    pub checkpoint_period: Option<Duration>,
+    /// The last time that it went back to its checkpoint.
+    pub restoration: Option<Restoration>,
     /// Something that was asked for and holds only in part.
     pub warning: Option<String>,
 }
@@ -128,6 +132,8 @@ impl Sandbox {
                 .core()
                 .ok()
                 .and_then(|core| Some(core.config.fleet.as_ref()?.name().into())),
+            checkpoint_period: terms.checkpoint_period,
+            restoration: terms.restoration.clone(),
             warning: unenforced
                 .then(|| {
                     "the memory limit holds only inside the guest: see `warmfork doctor`".into()

@@ -21,6 +21,7 @@ mod processes;
 mod record;
 mod terms;
 mod transitions;
+mod travel;
 mod usage;
 
 use std::collections::BTreeMap;
@@ -44,6 +45,8 @@ pub(crate) use self::ports::MAX_PORTS;
 pub use self::processes::{Output, Process, ProcessInfo, Spawn};
 pub(crate) use self::record::Record;
 pub(crate) use self::terms::{Heritage, Terms};
+pub use self::travel::Restoration;
+pub(crate) use self::travel::{CHECKPOINT_PREFIX, Luggage, checkpoint_tag};
 pub use self::usage::Usage;
 use crate::controller::Core;
 use crate::custody::Share;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use warmfork_protocol::{Reply, Request};
 use warmfork_snapshots::Snapshot;
 
-use super::{Phase, Sandbox};
+use super::{Phase, Restoration, Sandbox};
 use crate::controller::Core;
 use crate::labels::Marks;
 use crate::network::Egress;
@@ -22,6 +22,10 @@ pub(crate) struct Terms {
     pub heritage: Heritage,
     /// Its network's namespace gets a name on the host.
     pub names_namespace: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint_period: Option<Duration>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restoration: Option<Restoration>,
 }
 
 /// What the children of its branches inherit. A manifest stores this.

@@ -18,9 +18,9 @@ use crate::{BranchMode, Engine, Error, ErrorCode, EventKind, Rung, joined, lock,
 const PAUSED_PREFIX: &str = ".paused-";
 
 #[derive(Default, Serialize, Deserialize)]
-struct PausedNote {
-    identity: Identity,
-    history: History,
+pub(super) struct PausedNote {
+    pub identity: Identity,
+    pub history: History,
 }
 
 impl Sandbox {
@@ -189,6 +189,9 @@ impl Sandbox {
         waking: Waking,
     ) -> Result<(), Error> {
         let bytes = self.0.identity.most_memory(snapshot);
+        if let Some(member) = core.member().filter(|_| self.checkpoint_period().is_some()) {
+            member.check_is_sole_owner()?;
+        }
         let before = self.count_as(|before| before.max(bytes))?;
         let replace = async {
             if let Some(member) = core.member().filter(|_| bytes > before) {

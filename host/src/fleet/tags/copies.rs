@@ -5,16 +5,15 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex, Weak};
 
 use serde::{Deserialize, Serialize};
-use tokio::sync::OwnedMutexGuard;
 use warmfork_etcd::{Entry, Transaction};
 use warmfork_snapshots::{Dependents, Naming, Node, Store};
 
 use super::record::{Ancestor, MAX_ANCESTORS, Record};
 use super::{CLAIMS, SharedTags, TAGS};
 use crate::fleet::of_etcd;
+use crate::sandbox::CHECKPOINT_PREFIX;
 use crate::{Error, ErrorCode, lock};
 
 const RECEIPTS: &str = "fleet_receipt";
@@ -23,23 +22,6 @@ const RECEIPTS: &str = "fleet_receipt";
 struct Receipt {
     fleet: String,
     id: String,
-}
-
-/// A lock for each name.
-#[derive(Default)]
-pub(super) struct Turns(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
-
-impl Turns {
-    pub async fn take(&self, name: &str) -> OwnedMutexGuard<()> {
-        let turn = {
-            let all = &mut lock(&self.0);
-            all.retain(|_, turn| turn.strong_count() > 0);
-            let turn: Arc<_> = all.get(name).and_then(Weak::upgrade).unwrap_or_default();
-            all.insert(name.into(), Arc::downgrade(&turn));
-            turn
-        };
-        turn.lock_owned().await
-    }
 }
 
 impl SharedTags {
@@ -135,6 +117,16 @@ impl SharedTags {
     ) -> Result<(), Error> {
         let (scope, key) = (self.scope(), self.scope().key(CLAIMS, tag));
         let claim = scope.etcd().get::<String>(&key).await.map_err(of_etcd)?;
+        let mut owner = None;
+        // A worker that was cut off may have one of a sandbox that has since been restored, or deleted.
+        if let Some(id) = tag.strip_prefix(CHECKPOINT_PREFIX)
+            && self.local().with_local_tag(tag, Store::summary).await?.origin.note.is_some()
+        {
+            let Some(record) = scope.own_record(id).await? else {
+                return self.drop_copy(tag).await;
+            };
+            owner = Some(record);
+        }
         let Some(old) =
             old.filter(|_| claim.as_ref().is_none_or(|it| it.value == scope.fleet.name()))
         else {
@@ -149,6 +141,7 @@ impl SharedTags {
         if let Some(parent) = record.linked_parent() {
             put = put.put(&(self.links_of(parent) + tag), &());
         }
+        let put = owner.iter().fold(put, |put, it| put.if_unchanged(&it.key, it.revision));
         let put = put.if_unchanged(&key, claim.map_or(0, |it| it.revision)).delete(&key);
         if scope.commit(put.put(&record_key, &record)).await? {
             lock(&self.0.replacing).remove(tag);

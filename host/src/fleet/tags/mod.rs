@@ -23,6 +23,7 @@ use warmfork_etcd::{Entry, Revision, Transaction};
 use warmfork_snapshots::Dependents;
 
 use self::record::Record;
+use super::turns::Turns;
 use super::{Scope, name_in, of_etcd};
 use crate::{Config, Error, ErrorCode, Snapshots, Update};
 
@@ -42,9 +43,9 @@ struct Inner {
     /// The data folder, as it is without a fleet.
     local: Snapshots,
     /// By tag: held to compare a copy with its record, and to change either.
-    turns: copies::Turns,
+    turns: Turns,
     /// By tag, and by file: held to fetch or to upload it.
-    transfers: copies::Turns,
+    transfers: Turns,
     /// The ids of snapshots.
     uploading: Mutex<HashSet<String>>,
     /// By tag, the id of a snapshot that a build or a suspension here may replace.
@@ -265,6 +266,12 @@ impl SharedTags {
             }
             tokio::time::sleep(2 * POLL).await;
         }
+    }
+
+    /// Fails if only a worker that is gone has all of it.
+    pub(super) async fn check_can_be_fetched(&self, tag: &str) -> Result<(), Error> {
+        let record = self.record(tag).await?;
+        if record.is_durable { Ok(()) } else { self.check_has_worker(tag, &record).await }
     }
 
     async fn check_has_worker(&self, tag: &str, record: &Record) -> Result<(), Error> {

@@ -113,6 +113,8 @@ enum Command {
     Reap(operator::Operation),
     /// List a fleet's workers
     Nodes(nodes::Nodes),
+    /// Move a worker's microVMs to others, and give it no more sandboxes
+    Drain(nodes::Drain),
     /// List a daemon's sandboxes
     Ls(listings::Ls),
     /// Run a command in a daemon's sandbox
@@ -188,6 +190,7 @@ impl Arguments {
             Command::Warm(command) => command.run(),
             Command::Reap(command) => command.reap(),
             Command::Nodes(command) => command.run(),
+            Command::Drain(command) => command.run(),
             Command::Ls(command) => command.run(),
             Command::Exec(command) => command.run(),
             Command::Eval(command) => command.run(),

@@ -1,10 +1,10 @@
-//! `warmfork nodes`.
+//! `warmfork nodes` and `drain`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ureq::http::Method;
 
 use super::client::Daemon;
-use crate::rest::wire::Worker;
+use crate::rest::wire::{Drained, Worker};
 use crate::text;
 
 #[derive(clap::Args)]
@@ -38,6 +38,44 @@ impl Nodes {
         let header =
             ["NAME", "ADDRESS", "SANDBOXES", "MEMORY", "CPUS", "SNAPSHOTS", "UPLOADS", "STATUS"];
         text::table(header, workers.into_iter().map(row));
+        Ok(0)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Drain {
+    /// The worker
+    name: String,
+    /// Let it take sandboxes again
+    #[arg(long)]
+    undo: bool,
+    /// Print the daemon's reply as JSON
+    #[arg(long, conflicts_with = "undo")]
+    json: bool,
+    #[command(flatten)]
+    daemon: Daemon,
+}
+
+impl Drain {
+    pub fn run(self) -> Result<u8> {
+        let route = ["workers", &self.name, "drain"];
+        if self.undo {
+            return self.daemon.call(Method::DELETE, &route, None).map(|()| 0);
+        }
+        let drained: Drained = self.daemon.call(Method::POST, &route, None)?;
+        match self.json {
+            true => text::json(&drained)?,
+            false => drained.moved.iter().for_each(text::line),
+        }
+        drained
+            .left
+            .iter()
+            .for_each(|(id, reason)| text::note(format_args!("{id} is left: {reason}")));
+        let (name, left, uploads) = (&self.name, drained.left.len(), drained.uploads);
+        ensure!(
+            left + uploads == 0,
+            "{name} takes no more, but has {left} sandboxes and {uploads} uploads left"
+        );
         Ok(0)
     }
 }

@@ -85,6 +85,8 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
     calls::answer,
     operator::operate,
     fleet::workers::list,
+    fleet::workers::drain,
+    fleet::workers::undrain,
     fleet::workers::explain,
     kv::put,
     kv::get,

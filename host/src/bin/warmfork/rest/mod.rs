@@ -160,6 +160,10 @@ pub fn router(controller: Controller, options: Options) -> Router {
         .route("/v1/workspaces/{name}/suspend", post(workspaces::suspend))
         .route("/v1/workspaces/{name}/resume", post(workspaces::resume))
         .route("/v1/workers", get(fleet::workers::list))
+        .route(
+            "/v1/workers/{name}/drain",
+            post(fleet::workers::drain).delete(fleet::workers::undrain),
+        )
         .route("/v1/placements", post(fleet::workers::explain))
         .merge(fleet::peer_routes::all())
         .fallback(failure::no_such_route)

@@ -74,7 +74,7 @@ impl Caller {
 
 fn needed_for(method: &Method, route: &str) -> Role {
     match route {
-        "/v1/pools/{tag}" | "/v1/workers" => Role::Admin,
+        "/v1/pools/{tag}" | "/v1/workers" | "/v1/workers/{name}/drain" => Role::Admin,
         "/v1/snapshots" if method == Method::POST => Role::Build,
         "/v1/snapshots/{tag}/compact" | "/graph/sandbox" => Role::Build,
         _ if route.starts_with("/v1/builds") => Role::Build,

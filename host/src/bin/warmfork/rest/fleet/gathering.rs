@@ -2,7 +2,7 @@
 
 use axum::extract::Request;
 use axum::http::request::Parts;
-use axum::http::{Method, StatusCode};
+use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::future::join_all;
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use warmfork::fleet::{Member, Unanswered, Worker};
 
 use super::owners::run_here;
-use super::relay::{Answer, instead, on_behalf_of};
+use super::relay::{AGAIN_HEADER, Answer, instead, on_behalf_of};
 use crate::rest::failure::{Failure, Reply};
 use crate::rest::labels::Selection;
 use crate::rest::wire::Sandbox;
@@ -37,7 +37,12 @@ pub async fn holder_of(
     path: &str,
 ) -> Result<Option<Worker>, Unanswered> {
     let mut found = Ok(None);
-    for (worker, answer) in ask_all(member, || instead(head, Method::GET, path)).await {
+    let question = || {
+        let mut question = instead(head, Method::GET, path);
+        question.headers_mut().insert(AGAIN_HEADER, HeaderValue::from_static("1"));
+        question
+    };
+    for (worker, answer) in ask_all(member, question).await {
         match answer {
             Ok(answer) if answer.status.is_success() => return Ok(Some(worker)),
             Ok(_) => {}

@@ -65,6 +65,7 @@ pub async fn route(daemon: Shared, mut request: Request, next: Next) -> Reply<Re
         .headers()
         .get(WORKER_HEADER)
         .map(|it| String::from_utf8_lossy(it.as_bytes()).into_owned());
+    let named = route.starts_with("/v1/workers/").then(|| name.clone()).or(named);
     let has_suffix = route == "/v1/calls/{id}" || route.starts_with("/v1/builds/{id}");
     let by_suffix =
         name.split_once('.').filter(|_| has_suffix).map(|(_, worker)| worker.to_owned());

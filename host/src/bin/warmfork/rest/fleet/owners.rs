@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::Request;
 use axum::http::request::Parts;
-use axum::http::{Method, StatusCode};
+use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use warmfork::fleet::{Far, Member, Whereabouts};
@@ -11,7 +11,7 @@ use warmfork::{Error, ErrorCode, SandboxState};
 
 use super::gathering::holder_of;
 use super::is_here;
-use super::relay::{Answer, forward};
+use super::relay::{AGAIN_HEADER, Answer, forward};
 use crate::rest::Daemon;
 use crate::rest::failure::{Failure, Reply, discard};
 use crate::rest::wire::Sandbox;
@@ -24,10 +24,19 @@ pub async fn route(
     next: Next,
 ) -> Reply<Response> {
     member.catch_up().await;
-    if is_here(&request) || daemon.controller.sandbox(id).is_ok() {
+    member.await_move(id).await;
+    if daemon.controller.sandbox(id).is_ok() {
         return Ok(run_here(member, id, request, next).await);
     }
-    let (head, body) = request.into_parts();
+    let (is_passed_on, (mut head, body)) = (is_here(&request), request.into_parts());
+    // The worker that sent it here may not know that the sandbox has moved. It goes on once more.
+    if is_passed_on && head.headers.insert(AGAIN_HEADER, HeaderValue::from_static("1")).is_some() {
+        return Ok(next.run(Request::from_parts(head, body)).await);
+    } else if is_passed_on {
+        member.forget_owner(id);
+    } else {
+        head.headers.remove(AGAIN_HEADER);
+    }
     let owner = match member.locate(id).await {
         Ok(Whereabouts::On(owner)) => owner,
         Ok(Whereabouts::Nowhere) => return Ok(next.run(Request::from_parts(head, body)).await),
@@ -35,6 +44,7 @@ pub async fn route(
             discard(body.into_data_stream()).await;
             return answer_for(member, &head, far).await;
         }
+        Err(error) if is_passed_on => return Err(error.into()),
         // Running sandboxes go on without etcd.
         Err(error) => {
             let owner = holder_of(member, &head, &format!("/v1/sandboxes/{id}")).await;
@@ -64,10 +74,14 @@ pub async fn route(
 /// Before the reply, it tells etcd what the caller may next rely on at another worker.
 pub async fn run_here(member: &Member, id: &str, request: Request, next: Next) -> Response {
     let (method, is_pause) = (request.method().clone(), request.uri().path().ends_with("/pause"));
+    let is_in_luggage =
+        request.uri().path().split('/').nth(4).is_some_and(|it| ["network", "ports"].contains(&it));
     let is_whole = request.uri().path().split('/').count() <= 4;
     let response = next.run(request).await;
     let frees_quota = is_whole && method == Method::DELETE && member.has_quota();
-    if response.status().is_success() && (method == Method::PATCH || is_pause || frees_quota) {
+    if response.status().is_success()
+        && (method == Method::PATCH || is_in_luggage || is_pause || frees_quota)
+    {
         member.try_to_publish(id).await;
     }
     response

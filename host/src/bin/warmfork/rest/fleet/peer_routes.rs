@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::Path;
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use warmfork::fleet::{Status, Wanted};
+use warmfork::fleet::{Handover, Status, Wanted};
 use warmfork_scheduler::Offer;
 
 use crate::rest::failure::Reply;
@@ -15,6 +15,8 @@ pub(in crate::rest) fn all() -> Router<Arc<Daemon>> {
     Router::new()
         .route("/peer/offer", post(offer))
         .route("/peer/status", post(status))
+        .route("/peer/promise", post(promise))
+        .route("/peer/take-over", post(take_over))
         .route("/peer/held", post(held))
         .route("/peer/files/{name}/{bytes}/{object}", get(object))
 }
@@ -25,6 +27,14 @@ async fn offer(daemon: Shared, Json(wanted): Json<Wanted>) -> Reply<Json<Offer>>
 
 async fn status(daemon: Shared) -> Reply<Json<Status>> {
     Ok(Json(daemon.member()?.status().await))
+}
+
+async fn promise(daemon: Shared) -> Reply<Json<bool>> {
+    Ok(Json(daemon.member()?.fleet().promise()))
+}
+
+async fn take_over(daemon: Shared, Json(handover): Json<Handover>) -> Reply<String> {
+    Ok(daemon.member()?.answer_handover(handover).await?)
 }
 
 async fn held(daemon: Shared, Json(names): Json<Vec<String>>) -> Reply<Json<Vec<String>>> {

@@ -13,7 +13,9 @@ use crate::rest::roles::Caller;
 
 pub const ROLE_HEADER: &str = "Warmfork-Role";
 pub const TOKEN_NAME_HEADER: &str = "Warmfork-Token-Name";
-const PASSED_ON: [&str; 4] = ["content-type", "user-agent", "idempotency-key", "x-request-id"];
+pub const AGAIN_HEADER: &str = "warmfork-again";
+const PASSED_ON: [&str; 5] =
+    ["content-type", "user-agent", "idempotency-key", "x-request-id", AGAIN_HEADER];
 const OF_ONE_CONNECTION: [HeaderName; 2] = [header::CONNECTION, header::TRANSFER_ENCODING];
 /// Far more than the list of a full worker.
 const MAX_ANSWER_BYTES: usize = 256 << 20;

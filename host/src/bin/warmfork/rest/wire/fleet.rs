@@ -1,5 +1,8 @@
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
+use warmfork::Restoration;
 use warmfork::fleet::{self, Plan, Share, Status, Unanswered};
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -7,7 +10,7 @@ pub struct Worker {
     pub name: String,
     /// Where the other workers reach it.
     pub address: String,
-    /// `ready`; or `unreachable`, with a `warning` and no figures, until its lease ends.
+    /// `ready`; `draining`; or `unreachable`, with a `warning` and no figures, until its lease ends.
     pub status: String,
     pub version: String,
     /// Of all tenants.
@@ -36,7 +39,11 @@ impl From<(fleet::Worker, Result<Status, Unanswered>)> for Worker {
         Self {
             name: worker.name,
             address: worker.address.to_string(),
-            status: if warning.is_some() { "unreachable" } else { "ready" }.into(),
+            status: match (&warning, status.is_draining) {
+                (Some(_), _) => "unreachable".into(),
+                (None, true) => "draining".into(),
+                (None, false) => "ready".into(),
+            },
             version: status.version,
             sandboxes: status.sandboxes,
             load: status.load,
@@ -49,6 +56,38 @@ impl From<(fleet::Worker, Result<Status, Unanswered>)> for Worker {
             bytes_to_store: status.bytes_to_store,
             warning,
         }
+    }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Drained {
+    /// The ids of the sandboxes that other workers have taken.
+    pub moved: Vec<String>,
+    /// Why each of the others is still there, by id.
+    pub left: BTreeMap<String, String>,
+    /// The snapshots that it has yet to make durable.
+    pub uploads: usize,
+}
+
+impl From<fleet::Drained> for Drained {
+    fn from(fleet::Drained { moved, left, uploads }: fleet::Drained) -> Self {
+        Self { moved, left: left.into_iter().collect(), uploads }
+    }
+}
+
+/// That a sandbox went back to its checkpoint, because its worker was lost.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Restored {
+    pub lost_worker: String,
+    /// All that it did after this is undone.
+    pub checkpoint_at_unix: u64,
+    /// How often this has happened to it.
+    pub count: u64,
+}
+
+impl From<Restoration> for Restored {
+    fn from(Restoration { lost_worker, checkpoint_at, count, .. }: Restoration) -> Self {
+        Self { lost_worker, checkpoint_at_unix: super::unix_seconds(checkpoint_at), count }
     }
 }
 

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use warmfork::{Fork, GuestStatus, Language, SandboxInfo, SandboxState};
 
-use super::{Network, NetworkInfo, Port, ResourceLimits, unix_seconds};
+use super::{Network, NetworkInfo, Port, ResourceLimits, Restored, unix_seconds};
 
 /// What forkd gives for every sandbox. Its host part is the guest's address, if it has a network.
 const FORKD_GUEST_ADDRESS: &str = "10.42.0.2:8888";
@@ -44,6 +44,8 @@ pub struct CreateSandboxes {
     /// Gives each a network, if only one that allows nothing, whose namespace is named in `netns`.
     #[serde(default)]
     per_child_netns: bool,
+    /// In a fleet, has each microVM stored this often, to be restored if its worker is lost.
+    checkpoint_secs: Option<u64>,
     /// In a fleet, has each say in `placement` why its worker was chosen.
     #[serde(default)]
     pub explain: bool,
@@ -84,6 +86,7 @@ impl TryFrom<CreateSandboxes> for Fork {
         fork =
             request.labels.into_iter().flatten().fold(fork, |it, (key, text)| it.label(key, text));
         fork = seconds(request.ttl_secs).fold(fork, Self::ttl);
+        fork = seconds(request.checkpoint_secs).fold(fork, Self::checkpoint_every);
         fork = seconds(request.idle_pause_secs).fold(fork, Self::idle_pause);
         fork = request.network.map(Into::into).into_iter().fold(fork, Self::network);
         fork = request.ports.into_iter().fold(fork, Self::expose);
@@ -140,6 +143,10 @@ pub struct Sandbox {
     /// Why that one, if its create had `explain`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub placement: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint_secs: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restored: Option<Restored>,
     /// Why it is not running.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
@@ -186,6 +193,8 @@ impl Sandbox {
             status: status.into(),
             worker: info.worker,
             placement: None,
+            checkpoint_secs: info.checkpoint_period.map(|period| period.as_secs()),
+            restored: info.restoration.map(Into::into),
             reason,
             console: info.console,
             warning: info.warning,

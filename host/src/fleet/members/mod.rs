@@ -1,5 +1,7 @@
 //! Who the workers are: each holds a key for as long as it renews its lease.
 
+mod lease;
+
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
@@ -10,12 +12,12 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use warmfork_etcd::{Change, Entry, Lease, Transaction};
+use warmfork_etcd::{Change, Entry, Lease};
 use warmfork_scheduler::Seat;
 
-use super::{Fleet, Settings, name_in, of_etcd, unavailable};
+use super::{Fleet, Settings, name_in, of_etcd};
 use crate::guest::random_bytes;
-use crate::{Error, ErrorCode, lock};
+use crate::{Error, ErrorCode};
 
 const PREFIX: &str = "workers/";
 /// As long as a daemon may take over its last requests, and a little more.
@@ -52,6 +54,10 @@ pub(super) struct Members {
     all: watch::Sender<BTreeMap<String, Worker>>,
     /// Until then, whatever kept this worker from etcd may still be keeping others.
     grace_ends: Mutex<Instant>,
+    /// When it last asked for a renewal that it got.
+    renewed: Mutex<Instant>,
+    /// When it last asked the others for a promise, and got it from all.
+    reassured: Mutex<Instant>,
     _folder_lock: File,
 }
 
@@ -76,6 +82,8 @@ impl Members {
             lease_time: settings.lease,
             lease: watch::Sender::default(),
             all: watch::Sender::default(),
+            renewed: Instant::now().into(),
+            reassured: Instant::now().into(),
             grace_ends: (Instant::now() + settings.lease).into(),
             _folder_lock: folder_lock,
         })
@@ -151,55 +159,11 @@ impl Fleet {
         let _ = all.wait_for(|all| !is_there(all)).await;
     }
 
-    /// How long this worker must yet wait before it takes another for lost.
-    pub(super) fn grace(&self) -> Duration {
-        lock(&self.0.members.grace_ends).saturating_duration_since(Instant::now())
-    }
-
-    /// Gives uploads a moment, and then has the others take this worker for gone.
-    pub async fn leave(&self) {
-        let started = Instant::now();
-        while self.members().iter().any(|it| it.tags.uploads() > 0)
-            && started.elapsed() < self.lease_time()
-        {
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
-        if let Some(lease) = self.0.members.lease.send_replace(None) {
-            let _ = self.etcd().revoke(lease).await;
-        }
-    }
-
-    pub fn lease_time(&self) -> Duration {
-        self.0.members.lease_time
-    }
-
     pub(super) fn known_worker(&self, name: &str) -> Option<Worker> {
         match name == self.name() {
             true => Some(self.own()),
             false => self.0.members.all.borrow().get(name).cloned(),
         }
-    }
-
-    pub(super) fn lease(&self) -> Lease {
-        self.0.members.lease.borrow().unwrap_or_default()
-    }
-
-    pub(super) fn lease_changes(&self) -> watch::Receiver<Option<Lease>> {
-        self.0.members.lease.subscribe()
-    }
-
-    /// Changes that count only while the others still take this worker for one of them.
-    pub(super) fn fenced(&self, lease: Lease) -> Transaction {
-        let own = Transaction::default().if_leased(&key_of(self.name()), lease);
-        // A missing key has no lease too, but the charter is never missing.
-        if lease == Lease::default() { own.if_missing(super::CHARTER) } else { own }
-    }
-
-    pub(super) fn fenced_out(&self) -> Error {
-        unavailable(format!(
-            "the lease of worker {} has ended, and it has yet to rejoin",
-            self.name()
-        ))
     }
 
     fn own(&self) -> Worker {
@@ -212,52 +176,8 @@ impl Fleet {
         self.read_workers().await?;
         tokio::spawn(self.clone().keep_lease());
         tokio::spawn(self.clone().follow_workers());
+        tokio::spawn(self.clone().seek_reassurance());
         Ok(())
-    }
-
-    async fn enrol(&self) -> Result<Lease, Error> {
-        let (Members { name, own, lease_time, .. }, etcd) = (&self.0.members, self.etcd());
-        let (key, lease) = (key_of(name), etcd.grant(*lease_time).await.map_err(of_etcd)?);
-        loop {
-            let holder = etcd.get::<Record>(&key).await.map_err(of_etcd)?;
-            if let Some(other) = holder.as_ref().filter(|it| it.value.folder_id != own.folder_id) {
-                return Err(Error::invalid(format!(
-                    "the worker at {} is already named {name}: give another --worker-name",
-                    other.value.address
-                )));
-            }
-            let take =
-                Transaction::default().if_unchanged(&key, holder.map_or(0, |it| it.revision));
-            if etcd.commit(take.put_leased(&key, own, lease)).await.map_err(of_etcd)?.is_some() {
-                return Ok(lease);
-            }
-        }
-    }
-
-    async fn keep_lease(self) {
-        let mut is_failing = false;
-        loop {
-            tokio::time::sleep(self.lease_time() / if is_failing { 15 } else { 5 }).await;
-            let Some(lease) = *self.0.members.lease.borrow() else { return };
-            let keep = async {
-                if !self.etcd().renew(lease).await.map_err(of_etcd)? {
-                    let again = self.enrol().await?;
-                    let grace = self.lease_time() + 2 * self.0.patience;
-                    *lock(&self.0.members.grace_ends) = Instant::now() + grace;
-                    tracing::warn!("this worker's lease had ended, and it has rejoined");
-                    self.0.members.lease.send_modify(|lease| *lease = lease.and(Some(again)));
-                }
-                Ok::<_, Error>(())
-            };
-            match (keep.await, is_failing) {
-                (Err(error), false) => {
-                    tracing::warn!("this worker's lease is not renewed: {error}")
-                }
-                (Ok(()), true) => tracing::info!("this worker's lease is renewed again"),
-                _ => continue,
-            }
-            is_failing = !is_failing;
-        }
     }
 
     async fn read_workers(&self) -> Result<warmfork_etcd::Revision, Error> {
