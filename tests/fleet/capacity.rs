@@ -97,11 +97,12 @@ fn a_burst_queues_and_leaks_no_slot() {
             if index % 10 != 5 {
                 return drop(api.post("/v1/sandboxes", request.clone()).json(201));
             }
-            // A caller who has been answered knows its sandbox, and deletes it.
+            // It hangs up only its own half, so that it hears a reply that was on its way.
             let mut call = api.begin("POST", "/v1/sandboxes", &[JSON], request.to_string());
-            call.set_read_timeout(Some(Duration::from_millis(fastrand::u64(1..30)))).unwrap();
-            let mut reply = String::new();
-            if std::io::Read::read_to_string(&mut call, &mut reply).is_ok() {
+            std::thread::sleep(Duration::from_millis(fastrand::u64(1..30)));
+            let (mut reply, _) = (String::new(), call.shutdown(std::net::Shutdown::Write));
+            let _ = std::io::Read::read_to_string(&mut call, &mut reply);
+            if !reply.is_empty() {
                 let made: Value =
                     serde_json::from_str(reply.split_once("\r\n\r\n").unwrap().1).unwrap();
                 api.delete(&format!("/v1/sandboxes/{}", made[0]["id"].as_str().unwrap())).json(204);

@@ -75,21 +75,22 @@ pub async fn place(daemon: Shared, mut request: Request, next: Next) -> Reply<Re
     let controller = daemon.controller.clone();
     let mut create = Create { member, controller, head, body, asked, next, made: Vec::new() };
     // Its own task, so that a caller who leaves leaves no sandbox behind.
-    let (caller, reply) = oneshot::channel();
+    let ((caller, reply), (taken, is_taken)) = (oneshot::channel(), oneshot::channel());
     let work = async move {
         let response = create.carry_out(&caller).await;
-        let is_made = response.status().is_success();
-        if !is_made || caller.is_closed() {
+        if !response.status().is_success() {
             create.undo().await;
         }
-        if caller.send(response).is_err() {
+        if caller.send(response).is_err() || is_taken.await.is_err() {
             create.undo().await;
         }
     };
     tokio::spawn(work.in_current_span());
-    reply.await.map_err(|_| {
-        Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", "the create was lost")
-    })
+    let lost =
+        |_| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", "the create was lost");
+    let response = reply.await.map_err(lost)?;
+    let _ = taken.send(());
+    Ok(response)
 }
 
 impl Create {
