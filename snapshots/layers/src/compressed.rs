@@ -78,14 +78,14 @@ impl ChunkCache {
     pub fn read_at(
         &mut self,
         layer: usize,
-        file: &File,
+        read: &impl Fn(&mut [u8], u64) -> io::Result<()>,
         mut buffer: &mut [u8],
         mut offset: u64,
     ) -> io::Result<()> {
         while !buffer.is_empty() {
             let key = (layer, offset / CHUNK_BYTES);
             if self.key != Some(key) {
-                self.unpack(file, key)?;
+                self.unpack(read, key)?;
             }
             let held = &self.bytes[(offset % CHUNK_BYTES) as usize..];
             let (part, rest) = buffer.split_at_mut(held.len().min(buffer.len()));
@@ -95,21 +95,25 @@ impl ChunkCache {
         Ok(())
     }
 
-    fn unpack(&mut self, file: &File, key: (usize, u64)) -> io::Result<()> {
+    fn unpack(
+        &mut self,
+        read: &impl Fn(&mut [u8], u64) -> io::Result<()>,
+        key: (usize, u64),
+    ) -> io::Result<()> {
         if self.key.take().is_none_or(|(layer, _)| layer != key.0) {
             let mut magic = [0; MAGIC.len()];
-            file.read_exact_at(&mut magic, 0)?;
+            read(&mut magic, 0)?;
             if magic != *MAGIC {
                 return Err(malformed("not a version 1 compressed layer"));
             }
         }
         let mut entry = [0; ENTRY_BYTES];
-        file.read_exact_at(&mut entry, entry_offset(key.1))?;
+        read(&mut entry, entry_offset(key.1))?;
         let [offset @ .., a, b, c, d] = entry;
         let length = u32::from_le_bytes([a, b, c, d]) as usize;
         self.bytes.resize(CHUNK_BYTES as usize, 0);
         let mut packed = vec![0; length.min(get_maximum_output_size(self.bytes.len()))];
-        file.read_exact_at(&mut packed, u64::from_le_bytes(offset))?;
+        read(&mut packed, u64::from_le_bytes(offset))?;
         if length == 0 {
             self.bytes.fill(0);
         } else if decompress_into(&packed, &mut self.bytes).ok() != Some(self.bytes.len()) {

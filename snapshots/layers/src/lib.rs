@@ -14,6 +14,7 @@ mod plan;
 mod runs;
 pub mod sparse;
 mod stack;
+pub mod supply;
 
 pub use disk::CowDisk;
 pub use flat::FlatDisk;

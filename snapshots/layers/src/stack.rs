@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::compressed::{self, ChunkCache};
+use crate::supply::Supply;
 use crate::{BLOCK_BYTES, Kind, Map, Piece, Runs, malformed, map, sparse};
 
 const CHUNK_BYTES: u64 = 256 << 10;
@@ -19,13 +20,24 @@ pub struct Stack {
     map: Arc<Map>,
     /// The encoded map, and then each layer.
     files: Vec<Arc<File>>,
+    supply: Option<Arc<Supply>>,
 }
 
 impl Stack {
     /// `files` are the encoded `map`, and then each layer.
     pub fn new(map: Arc<Map>, files: Vec<Arc<File>>) -> Self {
         assert_eq!(files.len(), 1 + map.kinds().len());
-        Self { map, files }
+        Self { map, files, supply: None }
+    }
+
+    /// For layers that are still being fetched: see [`crate::supply`]. One process may read them.
+    pub fn supplied_by(self, socket: OwnedFd) -> Self {
+        Self { supply: Some(Supply::new(socket).into()), ..self }
+    }
+
+    /// Whether only a [`Reader`] can tell what its layers hold.
+    pub fn is_supplied(&self) -> bool {
+        self.supply.is_some()
     }
 
     /// A stack whose map is stored nowhere.
@@ -44,11 +56,14 @@ impl Stack {
     pub fn receive(files: &mut impl Iterator<Item = impl Into<File>>) -> io::Result<Self> {
         let mut next =
             || files.next().map(Into::into).ok_or_else(|| malformed("a layer is missing"));
-        let encoded: File = next()?;
+        let (mut encoded, mut supply): (File, _) = (next()?, None);
+        if sparse::length(&encoded).is_err_and(|error| error.kind() == io::ErrorKind::NotSeekable) {
+            supply = Some(Supply::new(std::mem::replace(&mut encoded, next()?).into()).into());
+        }
         let map = Self::read_map(&encoded)?;
         let layers = map.kinds().iter().map(|_| next());
         let files = [Ok(encoded)].into_iter().chain(layers).map(|file| file.map(Arc::new));
-        Ok(Self { files: files.collect::<io::Result<_>>()?, map: map.into() })
+        Ok(Self { files: files.collect::<io::Result<_>>()?, map: map.into(), supply })
     }
 
     pub fn read_map(file: &File) -> io::Result<Map> {
@@ -56,7 +71,7 @@ impl Stack {
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.files.iter().map(AsFd::as_fd)
+        self.supply.iter().map(AsFd::as_fd).chain(self.files.iter().map(AsFd::as_fd))
     }
 
     pub fn map(&self) -> &Map {
@@ -77,6 +92,7 @@ impl Stack {
 
     /// All that may not be zero.
     pub fn data(&self) -> io::Result<Runs> {
+        self.check_is_whole()?;
         let held = |(index, kind): (usize, &Kind)| match kind {
             Kind::Plain => sparse::extents(self.layer(index)),
             Kind::Compressed => compressed::extents(self.layer(index), self.size()),
@@ -89,6 +105,7 @@ impl Stack {
 
     /// Copies `runs` to the same offsets of `target`, where there are holes so far.
     pub fn copy_into(&self, runs: &Runs, target: &File) -> io::Result<()> {
+        self.check_is_whole()?;
         let (mut reader, mut buffer) = (self.clone().into_reader(), vec![0; CHUNK_BYTES as usize]);
         for Piece { range, layer } in runs.iter().flat_map(|run| self.map.pieces(run.clone())) {
             if self.map.kinds()[layer] == Kind::Plain
@@ -128,9 +145,20 @@ impl Stack {
         }
         Ok(Runs::of_blocks(blocks).within(0..self.size()).collect())
     }
+
+    fn check_is_whole(&self) -> io::Result<()> {
+        if self.is_supplied() { Err(io::Error::other("it is still being fetched")) } else { Ok(()) }
+    }
+
+    fn read_layer(&self, layer: usize, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        if let Some(supply) = &self.supply {
+            supply.await_bytes(layer, offset..offset.saturating_add(buffer.len() as u64))?;
+        }
+        self.layer(layer).read_exact_at(buffer, offset)
+    }
 }
 
-/// Reads a stack, with no system call but `pread64`.
+/// Reads a stack, with no system call but `pread64` and those of any supply.
 #[derive(Debug)]
 pub struct Reader {
     stack: Stack,
@@ -146,10 +174,10 @@ impl Reader {
         let end = end_within(self.size(), offset, buffer.len())?;
         for Piece { range, layer } in self.stack.map.pieces(offset..end) {
             let part = &mut buffer[(range.start - offset) as usize..(range.end - offset) as usize];
-            let file = self.stack.layer(layer);
+            let read = |buffer: &mut [u8], offset| self.stack.read_layer(layer, buffer, offset);
             match self.stack.map.kinds()[layer] {
-                Kind::Plain => file.read_exact_at(part, range.start)?,
-                Kind::Compressed => self.chunk.read_at(layer, file, part, range.start)?,
+                Kind::Plain => read(part, range.start)?,
+                Kind::Compressed => self.chunk.read_at(layer, &read, part, range.start)?,
             }
         }
         Ok(())

@@ -1,9 +1,12 @@
 use std::fs::File;
+use std::io::{Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use fastrand::Rng;
 use tempfile::tempfile;
+use warmfork_layers::supply::{CHUNK_BYTES, HERE, Want};
 use warmfork_layers::{
     BLOCK_BYTES, CowDisk, FlatDisk, Kind, MAX_LAYERS, Map, Overlay, Runs, Stack, compressed, sparse,
 };
@@ -233,4 +236,22 @@ fn plans_keep_to_their_budget_and_to_the_limits() {
     assert!(speckled.must_copy(1000).unwrap().bytes() < 110 << 20);
     let deep = random_map(&mut random, 1 << 20, MAX_LAYERS - 1, 2);
     assert_eq!(deep.with_layer(&deep.must_copy(4000).unwrap()).0.kinds().len(), MAX_LAYERS / 2 + 1);
+}
+
+#[test]
+fn a_supplied_stack_asks_once_for_each_chunk_and_fails_without_its_supplier() {
+    let (file, (near, far)) = (file_with(&[0; SIZE]), UnixStream::pair().unwrap());
+    let mut reader = Stack::flat(file.clone()).unwrap().supplied_by(far.into()).into_reader();
+    let supplier = std::thread::spawn(move || {
+        let mut want = [0; 8];
+        (&near).read_exact(&mut want).unwrap();
+        file.write_all_at(b"late", CHUNK_BYTES).unwrap();
+        (&near).write_all(&[HERE]).unwrap();
+        Want::decode(want)
+    });
+    let mut bytes = [0; 4];
+    reader.read_at(&mut bytes, CHUNK_BYTES).unwrap();
+    assert_eq!((&bytes, supplier.join().unwrap()), (b"late", Want { layer: 0, chunk: 1 }));
+    reader.read_at(&mut bytes, CHUNK_BYTES + 100).unwrap();
+    assert!(reader.read_at(&mut bytes, 0).unwrap_err().to_string().contains("download"));
 }

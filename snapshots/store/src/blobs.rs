@@ -110,6 +110,14 @@ impl Blobs {
         create().map_err(failed_to("write to", &self.directory))
     }
 
+    /// A draft, as the blob that it is going to be.
+    pub fn foresee(&self, draft: &Draft, reference: BlobRef) -> Result<Arc<Blob>, Error> {
+        let file = File::open(&draft.path).and_then(|file| file.lock_shared().map(|()| file));
+        let file = file.map_err(failed_to("open", &draft.path))?.into();
+        let (path, chores) = (self.directory.join(&reference.name), self.chores.clone());
+        Ok(Blob { reference, path, file, sealed: Mutex::default(), chores }.into())
+    }
+
     /// Ends the writing.
     pub fn stage(&self, mut draft: Draft) -> Result<Arc<Blob>, Error> {
         let reference = BlobRef { name: draft.name.clone(), bytes: draft.fill(sparse::length)? };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use warmfork_layers::{Kind, Map, Runs, Stack};
 
 use crate::blob::{Blob, BlobRef, Draft};
-use crate::blobs::Blobs;
+use crate::blobs::{Blobs, Checked};
 use crate::compaction::GROWTH_PER_COPIED_BYTE;
 use crate::error::{Error, failed_to};
 use crate::manifest::{Manifest, StackRef, Summary};
@@ -36,9 +36,17 @@ pub struct Layered {
 
 impl Contents {
     pub(crate) fn open(blobs: &Blobs, tag: &str, manifest: &Manifest) -> Result<Self, Error> {
+        Self::of(tag, manifest, |part| blobs.open(part))
+    }
+
+    pub(crate) fn of(
+        tag: &str,
+        manifest: &Manifest,
+        open: impl Fn(&BlobRef) -> Result<Checked, Error>,
+    ) -> Result<Self, Error> {
         let damaged = |reason| Error::Damaged { tag: tag.into(), reason };
         let blob = |part: &BlobRef| {
-            blobs.open(part)?.map_err(|fault| {
+            open(part)?.map_err(|fault| {
                 let listed = manifest.parts().into_iter().find(|(_, it)| *it == part);
                 damaged(format!("its {} file {fault}", listed.unwrap_or(("", part)).0))
             })

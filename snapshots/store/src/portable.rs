@@ -96,6 +96,29 @@ impl Store {
         Ok(self.blobs().open(&BlobRef { name: name.into(), bytes })?.ok())
     }
 
+    /// A draft for the file `name`, and the same as a blob that is not whole until the draft is
+    /// [sealed](Self::seal_draft). No snapshot that has it can be [reopened](Self::reopen) before.
+    pub fn partial(&self, name: &str, bytes: u64) -> Result<(Draft, Arc<Blob>), Error> {
+        let draft = self.draft(bytes)?;
+        let blob = self.blobs().foresee(&draft, BlobRef { name: name.into(), bytes })?;
+        Ok((draft, blob))
+    }
+
+    /// A snapshot of `blobs`, which this store does not list. Publish nothing on it until all are whole.
+    pub fn untagged(
+        &self,
+        tag: String,
+        Portable { manifest, .. }: &Portable,
+        blobs: &[Arc<Blob>],
+    ) -> Result<Snapshot, Error> {
+        let find = |part: &BlobRef| {
+            let found = blobs.iter().find(|blob| blob.reference == *part);
+            Ok(found.cloned().ok_or_else(|| "is missing".into()))
+        };
+        let contents = Contents::of(&tag, manifest, find)?;
+        Ok(Snapshot { tag, summary: manifest.summary.clone(), contents })
+    }
+
     /// Names it by its content. It is collected once it is let go, unless a tag needs it by then.
     pub fn seal_draft(&self, draft: Draft) -> Result<Arc<Blob>, Error> {
         self.blobs().seal(&self.blobs().stage(draft)?)

@@ -40,12 +40,13 @@ impl Memory {
 
     /// Whether each child gets its pages through userfaultfd.
     pub fn is_paged(&self) -> bool {
-        !self.stack.map().is_plain() && userfaultfd_weakness().is_none()
+        (self.stack.is_supplied() || !self.stack.map().is_plain())
+            && userfaultfd_weakness().is_none()
     }
 
     /// Layers that can be mapped.
     pub(crate) async fn plain(&self, jailer: &Jailer) -> Result<&Stack, Error> {
-        if self.stack.map().is_plain() {
+        if self.stack.map().is_plain() && !self.stack.is_supplied() {
             return Ok(&self.stack);
         }
         let unpack = || async {
