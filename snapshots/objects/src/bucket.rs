@@ -1,7 +1,8 @@
 //! An object store, with a folder for each file.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,8 +13,10 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
+use tokio::sync::OnceCell;
 
-use crate::{Error, Object, Table};
+use crate::table::PART_CHUNKS;
+use crate::{Error, MAX_PART_BYTES, Object, Table, part};
 
 const PARTS_AT_ONCE: usize = 4;
 const OWNER: &str = "fleet";
@@ -22,6 +25,10 @@ pub struct Bucket {
     store: Box<dyn ObjectStore>,
     url: String,
 }
+
+/// Those of one file's parts that have been read, by part.
+#[derive(Default)]
+pub struct Headers(tokio::sync::Mutex<HashMap<usize, Arc<OnceCell<Vec<u8>>>>>);
 
 impl Bucket {
     /// Takes its credentials from the usual variables, and makes no call yet.
@@ -69,15 +76,11 @@ impl Bucket {
 
     /// The id of the fleet whose objects it holds.
     pub async fn owner(&self) -> Result<Option<String>, Error> {
-        match self.read_at(&OWNER.into(), 1024).await {
-            Ok(id) => Ok(Some(String::from_utf8_lossy(&id).trim().into())),
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(error) => Err(self.failed(error)),
-        }
+        Ok(self.get(OWNER, 1024).await?.map(|id| String::from_utf8_lossy(&id).trim().into()))
     }
 
     pub async fn set_owner(&self, id: &str) -> Result<(), Error> {
-        self.put(OWNER.into(), format!("{id}\n").into()).await
+        self.put(OWNER, format!("{id}\n").into()).await
     }
 
     /// Sends the objects that `folder` lacks, so a second try goes on from the first. Calls `sent`
@@ -95,11 +98,11 @@ impl Bucket {
             let (file, table) = (file.clone(), table.clone());
             let packing = tokio::task::spawn_blocking(move || match object {
                 Object::Table => Ok(table.encode()),
-                Object::Part(part) => table.pack(&file, part),
+                part => table.pack(&file, part),
             });
             let bytes = packing.await.map_err(std::io::Error::other)??;
             let length = bytes.len() as u64;
-            self.put(path_of(folder, object), bytes).await.map(|()| sent(length))
+            self.put(&path_of(folder, object), bytes).await.map(|()| sent(length))
         };
         let sending: Vec<_> = missing.map(send).collect();
         stream::iter(sending).buffer_unordered(PARTS_AT_ONCE).try_collect().await
@@ -107,8 +110,38 @@ impl Bucket {
 
     /// Its bytes are not checked yet.
     pub async fn read(&self, folder: &str, object: Object) -> Result<Vec<u8>, Error> {
-        let read = self.read_at(&path_of(folder, object), object.max_bytes()).await;
+        let read = self.read_at(&path_of(folder, object).into(), object.max_bytes()).await;
         read.map_err(|error| self.failed(error))
+    }
+
+    /// Reads a span out of its part, unchecked too.
+    pub async fn read_span(
+        &self,
+        folder: &str,
+        (table, headers): (&Table, &Headers),
+        span: Object,
+    ) -> Result<Vec<u8>, Error> {
+        let (rows, damaged) = (table.rows_of(span), || Error::Damaged("has no such chunks"));
+        let rows = rows.ok_or_else(damaged)?;
+        let (number, first) = (rows.start / PART_CHUNKS, rows.start % PART_CHUNKS);
+        let path = Path::from(path_of(folder, Object::Part(number)));
+        let read = async |range: Range<usize>| {
+            let read = self.store.get_range(&path, range.start as u64..range.end as u64).await;
+            read.map(Vec::from).map_err(|error| self.failed(error))
+        };
+        let frames_start = part::MAGIC.len() + 4 * table.chunks_of(Object::Part(number))?.len();
+        let header = headers.0.lock().await.entry(number).or_default().clone();
+        let header = header.get_or_try_init(|| read(part::MAGIC.len()..frames_start)).await?;
+        let (before, rest) = header.split_at_checked(4 * first).ok_or_else(damaged)?;
+        let lengths = rest.get(..4 * rows.len()).ok_or_else(damaged)?;
+        let [skipped, length] = [before, lengths].map(|lengths| {
+            lengths.as_chunks().0.iter().map(|it| u32::from_le_bytes(*it) as usize).sum::<usize>()
+        });
+        if length == 0 || skipped + length > MAX_PART_BYTES {
+            return Err(damaged());
+        }
+        let frames = read(frames_start + skipped..frames_start + skipped + length).await?;
+        Ok([part::MAGIC, lengths, &frames].concat())
     }
 
     /// The names of the folders in `parent`.
@@ -119,18 +152,33 @@ impl Bucket {
     }
 
     pub async fn remove(&self, folder: &str) -> Result<(), Error> {
-        for path in self.objects_in(folder).await? {
-            match self.store.delete(&path).await {
-                Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
+        self.delete_all(self.objects_in(folder).await?).await
+    }
+
+    pub async fn delete_all(&self, paths: Vec<String>) -> Result<(), Error> {
+        let paths = stream::iter(paths).map(|path| Ok(Path::from(path)));
+        let mut deleted = self.store.delete_stream(paths.boxed());
+        while let Some(outcome) = deleted.next().await {
+            match outcome {
+                Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
                 Err(error) => return Err(self.failed(error)),
             }
         }
         Ok(())
     }
 
-    async fn objects_in(&self, folder: &str) -> Result<Vec<Path>, Error> {
-        let listed = self.store.list(Some(&folder.into())).map_ok(|object| object.location);
+    /// Their paths, at any depth.
+    pub async fn objects_in(&self, folder: &str) -> Result<Vec<String>, Error> {
+        let listed = self.store.list(Some(&folder.into())).map_ok(|it| it.location.to_string());
         listed.try_collect().await.map_err(|error| self.failed(error))
+    }
+
+    /// `None` if it is missing.
+    pub async fn get(&self, path: &str, max_bytes: usize) -> Result<Option<Vec<u8>>, Error> {
+        match self.read_at(&path.into(), max_bytes).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            read => read.map(Some).map_err(|error| self.failed(error)),
+        }
     }
 
     /// One that is too long is cut, and then fails its check.
@@ -142,8 +190,12 @@ impl Bucket {
         Ok(bytes)
     }
 
-    async fn put(&self, path: Path, bytes: Vec<u8>) -> Result<(), Error> {
-        self.store.put(&path, bytes.into()).await.map(drop).map_err(|error| self.failed(error))
+    pub async fn put(&self, path: &str, bytes: Vec<u8>) -> Result<(), Error> {
+        self.store
+            .put(&path.into(), bytes.into())
+            .await
+            .map(drop)
+            .map_err(|error| self.failed(error))
     }
 
     fn failed(&self, error: object_store::Error) -> Error {
@@ -160,8 +212,8 @@ fn s3() -> AmazonS3Builder {
     }
 }
 
-fn path_of(folder: &str, object: Object) -> Path {
-    format!("{folder}/{object}").into()
+fn path_of(folder: &str, object: Object) -> String {
+    format!("{folder}/{object}")
 }
 
 /// The crate's message leaves out the deepest cause, and quotes a server's whole XML.

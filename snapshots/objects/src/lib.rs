@@ -8,6 +8,7 @@
 //! Whoever knows a table's hash can check every object, wherever it came from.
 //! `docs/fleet.md` states the formats.
 
+pub mod blocks;
 mod bucket;
 mod part;
 mod table;
@@ -15,7 +16,7 @@ mod table;
 use std::fmt;
 use std::str::FromStr;
 
-pub use bucket::Bucket;
+pub use bucket::{Bucket, Headers};
 pub use part::MAX_PART_BYTES;
 pub use table::{MAX_TABLE_BYTES, Table};
 
@@ -24,6 +25,8 @@ pub use table::{MAX_TABLE_BYTES, Table};
 pub enum Object {
     Table,
     Part(usize),
+    /// The chunks from one row of the table up to another, within one part, and laid out as one.
+    Span(usize, usize),
 }
 
 impl Object {
@@ -37,6 +40,7 @@ impl fmt::Display for Object {
         match self {
             Self::Table => formatter.write_str("table"),
             Self::Part(number) => number.fmt(formatter),
+            Self::Span(start, end) => write!(formatter, "{start}-{end}"),
         }
     }
 }
@@ -45,7 +49,11 @@ impl FromStr for Object {
     type Err = std::num::ParseIntError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        if text == "table" { Ok(Self::Table) } else { text.parse().map(Self::Part) }
+        match text.split_once('-') {
+            Some((start, end)) => Ok(Self::Span(start.parse()?, end.parse()?)),
+            None if text == "table" => Ok(Self::Table),
+            None => text.parse().map(Self::Part),
+        }
     }
 }
 

@@ -5,19 +5,20 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use warmfork_layers::sparse;
+use warmfork_layers::supply::CHUNK_BYTES;
 use zstd::bulk::{Compressor, Decompressor};
 
-use crate::table::{CHUNK_BYTES, PART_CHUNKS};
-use crate::{Error, Table};
+use crate::table::PART_CHUNKS;
+use crate::{Error, Object, Table};
 
 /// Leaves room for data that does not compress.
 pub const MAX_PART_BYTES: usize = PART_CHUNKS * (CHUNK_BYTES as usize + 1024);
-const MAGIC: &[u8; 12] = b"WFCHNK\r\n\x01\0\0\0";
+pub(crate) const MAGIC: &[u8; 12] = b"WFCHNK\r\n\x01\0\0\0";
 const LEVEL: i32 = 1;
 
 impl Table {
     /// Fails if `file` no longer holds what this table says.
-    pub fn pack(&self, file: &File, part: usize) -> Result<Vec<u8>, Error> {
+    pub fn pack(&self, file: &File, part: Object) -> Result<Vec<u8>, Error> {
         let (mut header, mut frames) = (MAGIC.to_vec(), Vec::new());
         let (mut compressor, mut buffer) = (Compressor::new(LEVEL)?, vec![0; CHUNK_BYTES as usize]);
         for chunk in self.chunks_of(part)? {
@@ -36,7 +37,7 @@ impl Table {
     }
 
     /// Writes a part's chunks where they belong in `file`, each only once it has been checked.
-    pub fn unpack(&self, packed: &[u8], part: usize, file: &File) -> Result<(), Error> {
+    pub fn unpack(&self, packed: &[u8], part: Object, file: &File) -> Result<(), Error> {
         let (chunks, damaged) =
             (self.chunks_of(part)?, || Error::Damaged("does not match its checksums"));
         let split = packed.strip_prefix(MAGIC).and_then(|it| it.split_at_checked(4 * chunks.len()));

@@ -6,10 +6,10 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use warmfork_layers::sparse;
+use warmfork_layers::supply::CHUNK_BYTES;
 
-use crate::Error;
+use crate::{Error, Object};
 
-pub(crate) const CHUNK_BYTES: u64 = 64 << 10;
 pub(crate) const PART_CHUNKS: usize = 128;
 /// Enough for 450 GiB of data.
 pub const MAX_TABLE_BYTES: usize = 256 << 20;
@@ -86,8 +86,39 @@ impl Table {
         self.chunks.len().div_ceil(PART_CHUNKS)
     }
 
-    pub(crate) fn chunks_of(&self, part: usize) -> Result<&[Chunk], Error> {
-        self.chunks.chunks(PART_CHUNKS).nth(part).ok_or(Error::Damaged("has no such part"))
+    pub fn rows(&self) -> usize {
+        self.chunks.len()
+    }
+
+    /// `None` for a chunk of zeros.
+    pub fn row_of(&self, chunk: u32) -> Option<usize> {
+        self.chunks.binary_search_by_key(&chunk, |it| it.number).ok()
+    }
+
+    /// `None` unless it is a part or a span of this file.
+    pub fn rows_of(&self, object: Object) -> Option<Range<usize>> {
+        let (start, end) = match object {
+            Object::Table => return None,
+            Object::Part(part) => {
+                let start = part.checked_mul(PART_CHUNKS)?;
+                (start, self.rows().min(start.saturating_add(PART_CHUNKS)))
+            }
+            Object::Span(start, end) => (start, end),
+        };
+        let is_sound = start < end && end <= self.rows();
+        (is_sound && start / PART_CHUNKS == (end - 1) / PART_CHUNKS).then_some(start..end)
+    }
+
+    /// The fewest spans that hold these chunks, which are in order, and no others.
+    pub fn spans_of(&self, chunks: impl Iterator<Item = u32>) -> Vec<Object> {
+        let rows: Vec<_> = chunks.filter_map(|chunk| self.row_of(chunk)).collect();
+        let runs = rows.chunk_by(|row, next| row + 1 == *next && next % PART_CHUNKS != 0);
+        runs.map(|run| Object::Span(run[0], run[0] + run.len())).collect()
+    }
+
+    pub(crate) fn chunks_of(&self, object: Object) -> Result<&[Chunk], Error> {
+        let rows = self.rows_of(object).ok_or(Error::Damaged("has no such part"))?;
+        Ok(&self.chunks[rows])
     }
 
     pub(crate) fn place_of(&self, chunk: &Chunk) -> Range<u64> {

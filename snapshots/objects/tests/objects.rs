@@ -3,7 +3,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use warmfork_objects::{Bucket, Error, Object, Table};
+use warmfork_objects::{Bucket, Error, Headers, Object, Table};
 
 /// Ends in the middle of a block, and holds scattered blocks, written zeros and a long run.
 const LENGTH: u64 = (64 << 20) + 100;
@@ -53,11 +53,24 @@ async fn a_file_comes_back_whole_and_sparse_and_an_upload_resumes() {
     let (fetched, copy) = (Table::decode(&fetched, &table.hash()).unwrap(), blank());
     for part in 0..fetched.parts() {
         let packed = bucket.read("files/one", Object::Part(part)).await.unwrap();
-        fetched.unpack(&packed, part, &copy).unwrap();
+        fetched.unpack(&packed, Object::Part(part), &copy).unwrap();
     }
     assert!(bytes_of(&copy) == bytes_of(&file));
     assert!(copy.metadata().unwrap().blocks() * 512 < 12 << 20);
     assert_eq!(Table::of(&copy).unwrap(), *table);
+
+    let (copy, headers) = (blank(), Headers::default());
+    let spans = table.spans_of((0..1025).filter(|chunk| chunk % 7 != 0));
+    for span in spans.into_iter().chain(table.spans_of((0..1025).step_by(7))) {
+        let packed = bucket.read_span("files/one", (&table, &headers), span).await.unwrap();
+        assert_eq!(packed, table.pack(&file, span).unwrap());
+        table.unpack(&packed, span, &copy).unwrap();
+    }
+    assert!(bytes_of(&copy) == bytes_of(&file));
+    assert_eq!(
+        [Object::Span(127, 129), Object::Span(3, 3)].map(|it| table.rows_of(it)),
+        [None, None]
+    );
 
     assert_eq!(bucket.folders("files").await.unwrap(), ["files/one"]);
     bucket.remove("files/one").await.unwrap();
@@ -68,7 +81,8 @@ async fn a_file_comes_back_whole_and_sparse_and_an_upload_resumes() {
 fn nothing_spoiled_is_written() {
     let (file, mut random) = (sparse_file(), fastrand::Rng::with_seed(2));
     let table = Table::of(&file).unwrap();
-    let (packed, original, copy) = (table.pack(&file, 0).unwrap(), bytes_of(&file), blank());
+    let (packed, original, copy) =
+        (table.pack(&file, Object::Part(0)).unwrap(), bytes_of(&file), blank());
     let mut refusals = 0;
     for _ in 0..100 {
         let mut spoiled = packed.clone();
@@ -79,14 +93,17 @@ fn nothing_spoiled_is_written() {
         } else {
             spoiled.truncate(at)
         }
-        refusals += usize::from(matches!(table.unpack(&spoiled, 0, &copy), Err(Error::Damaged(_))));
+        refusals += usize::from(matches!(
+            table.unpack(&spoiled, Object::Part(0), &copy),
+            Err(Error::Damaged(_))
+        ));
     }
     // A frame has a few bits that change nothing.
     assert!(refusals >= 95, "{refusals}");
     assert!(bytes_of(&copy).iter().zip(original).all(|(&got, own)| got == 0 || got == own));
-    assert!(matches!(table.unpack(&packed, 1, &copy), Err(Error::Damaged(_))));
+    assert!(matches!(table.unpack(&packed, Object::Part(1), &copy), Err(Error::Damaged(_))));
     assert!(matches!(Table::decode(&table.encode()[..56], &table.hash()), Err(Error::Damaged(_))));
 
     file.write_all_at(b"decay", 0).unwrap();
-    assert!(matches!(table.pack(&file, 0), Err(Error::Damaged(_))));
+    assert!(matches!(table.pack(&file, Object::Part(0)), Err(Error::Damaged(_))));
 }
