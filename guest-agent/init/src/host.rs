@@ -21,6 +21,11 @@ pub struct Caller {
     id: CallId,
 }
 
+impl Caller {
+    /// For work whose reply is dropped.
+    pub const NOBODY: Self = Self { session: None, id: 0 };
+}
+
 enum Listener {
     Vsock(OwnedFd),
     /// The host sends each connection through it.

@@ -145,6 +145,11 @@ impl Interpreter {
         self.tell(caller, (lane::SET_VARIABLES, Vec::new()), variables, host);
     }
 
+    /// Changes its working directory, once it is done with what it has been sent.
+    pub fn enter(&mut self, folder: &str, host: &mut Host) {
+        self.tell(Caller::NOBODY, (lane::ENTER, vec![folder.as_bytes()]), &[], host);
+    }
+
     fn tell<'a>(
         &mut self,
         caller: Caller,

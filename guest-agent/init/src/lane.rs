@@ -36,6 +36,8 @@ pub const CALLBACK: u8 = 8;
 pub const ANSWER: u8 = 9;
 /// To the runner. Fields: the name and the value of each variable to set.
 pub const SET_VARIABLES: u8 = 10;
+/// To the runner. Field: its new working directory.
+pub const ENTER: u8 = 11;
 
 /// Why a lane is of no more use.
 pub enum Broken {

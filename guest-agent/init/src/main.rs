@@ -27,6 +27,7 @@ mod quiet;
 mod runner;
 mod service;
 mod user;
+mod volumes;
 mod workload;
 
 use std::convert::Infallible;

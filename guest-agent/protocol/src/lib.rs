@@ -13,6 +13,7 @@ mod link;
 mod message;
 pub mod parent;
 mod pipe;
+mod volume;
 mod walk;
 
 pub use background::*;
@@ -22,6 +23,7 @@ pub use edit::{Change, EDIT_BATCH_BYTES, Edit, next_batch};
 pub use link::{Incoming, Link, LinkError};
 pub use message::*;
 pub use pipe::*;
+pub use volume::*;
 pub use walk::Walk;
 
 /// Agents live on inside snapshots, so a version's encoding never changes: variants may be added

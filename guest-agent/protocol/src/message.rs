@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Edit, Piece, PipeId, PipeOrder, ProcessId, ProcessOrder, ProcessState, Start};
+use crate::{
+    Edit, Piece, PipeId, PipeOrder, ProcessId, ProcessOrder, ProcessState, Start, VolumeOrder,
+};
 
 /// Chosen by the host, and unique within a session.
 pub type CallId = u64;
@@ -112,6 +114,7 @@ pub enum Request {
         disk_bytes: Option<u64>,
         processes: Option<u64>,
     },
+    Volume(VolumeOrder),
 }
 
 /// How programs are started. The default is as root, in `/`.

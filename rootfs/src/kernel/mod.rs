@@ -26,7 +26,7 @@ const BALLOON_MODULE: &str = "virtio_balloon";
 
 /// Holds `vmlinux`, `release`, `modules/` and the archive below, ready to use, so that a hit reads
 /// only a few files. Raise the number when the package or a list of modules changes.
-pub(crate) const DEFAULT_ENTRY: &str = "kernels/default-3";
+pub(crate) const DEFAULT_ENTRY: &str = "kernels/default-4";
 const ON_DEMAND_FILE: &str = "on-demand.cpio";
 
 /// A kernel that a monitor can boot.

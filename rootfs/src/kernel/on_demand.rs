@@ -1,4 +1,4 @@
-//! The modules that a guest loads only when it needs them: those that containers use.
+//! The modules that a guest loads only when it needs them: those that containers and volumes use.
 //!
 //! They stay in its initramfs, as compressed as they came. So they need nothing of the image,
 //! travel with the snapshot's memory, and are pages that every child shares and none has to touch.
@@ -19,7 +19,7 @@ const MAX_BYTES: u64 = 16 << 20;
 
 /// A last `*` stands for anything. Those that a kernel lacks are left out.
 const WANTED: &str = "
-    overlay fuse loop squashfs binfmt_misc crc32c*
+    overlay fuse loop nbd squashfs binfmt_misc crc32c*
     tun veth bridge br_netfilter dummy macvlan ipvlan vxlan
     inet_diag tcp_diag udp_diag unix_diag netlink_diag
     nf_tables nft_* nf_conntrack nf_conntrack_netlink nf_nat nf_log_syslog

@@ -25,6 +25,7 @@ use crate::pipes::Pipes;
 use crate::process;
 use crate::quiet::Gathered;
 use crate::service::Service;
+use crate::volumes::Volumes;
 use crate::workload::Workload;
 
 pub struct Agent {
@@ -36,6 +37,7 @@ pub struct Agent {
     background: Background,
     pipes: Pipes,
     network: Network,
+    volumes: Volumes,
     interpreter: Interpreter,
     /// Takes the evals, where there is one.
     evaluator: Option<Evaluator>,
@@ -91,6 +93,7 @@ impl Agent {
             background: Background::default(),
             pipes: Pipes::default(),
             network: Network::default(),
+            volumes: Volumes::default(),
             interpreter,
             evaluator: None,
             service: None,
@@ -201,6 +204,7 @@ impl Agent {
             self.background.reaped(pid, status);
             self.pipes.reaped(pid, status, workload);
             self.network.reaped(pid);
+            self.volumes.reaped(pid);
             let left = self.interpreter.reaped(pid, status, workload, host);
             match left.or_else(|| self.evaluator.as_mut()?.reaped(pid, status, workload, host)) {
                 Some(pipes) => self.commands.abandon(pipes),

@@ -1,11 +1,12 @@
 //! What each request does.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, getpid};
-use warmfork_protocol::{Edit, Limits, Program, Renewal, Reply, Request, Setting};
+use warmfork_protocol::{Edit, Limits, Program, Renewal, Reply, Request, Setting, VolumeOrder};
 
 use super::Agent;
 use crate::evaluator::{self, Evaluator};
@@ -129,8 +130,30 @@ impl Agent {
                     processes.map_or(Ok(()), |count| self.workload.limit_processes(count)),
                 );
             }
+            Request::Volume(VolumeOrder::Plug { slot, token, bytes }) => {
+                self.gathered = None;
+                return done(self.volumes.plug(slot, token, bytes));
+            }
+            Request::Volume(VolumeOrder::Mount { slot, path }) => {
+                return done(self.mount(slot, path.as_ref()));
+            }
+            Request::Volume(VolumeOrder::Sync(limits)) => {
+                let started = self.volumes.sync(&mut self.workload);
+                self.commands.watch(caller, ("sync", started), limits, &mut self.host);
+            }
         }
         Ok(None)
+    }
+
+    fn mount(&mut self, slot: u8, path: &Path) -> Result<()> {
+        let surroundings = self.environment.surroundings(&Setting::default())?;
+        let is_new = self.volumes.mount(slot, path, surroundings.user)?;
+        if is_new && Path::new(&surroundings.workdir).starts_with(path) {
+            // The interpreter is in a folder that the volume now hides.
+            self.environment.make_workdir()?;
+            self.interpreter.enter(&surroundings.workdir, &mut self.host);
+        }
+        Ok(())
     }
 
     fn own_threads(&self) -> Vec<Pid> {
@@ -186,6 +209,7 @@ impl Agent {
 
     fn renew(&mut self, caller: Caller, renewal: &Renewal) -> Result<()> {
         self.identity.renew(renewal)?;
+        self.volumes.abandon_all();
         self.workload.limit_memory(renewal.memory_limit_bytes)?;
         self.workload.set_frozen(false)?;
         let variables = self.environment.renew(&renewal.sandbox_id, &renewal.env);

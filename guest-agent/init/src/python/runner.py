@@ -27,6 +27,7 @@ from warmfork_bridge import Bridge
 
 MAIN_LANE, SIDE_LANE = 3, 4
 WARM, EVAL, RENEW, INTERRUPT, OUTPUT, DONE, RAISED, CALLBACK, ANSWER, SET_VARIABLES = range(1, 11)
+ENTER = 11
 STDOUT, STDERR, VALUE, DISPLAY = b"1", b"2", b"3", b"4"
 INTERRUPT_SIGNAL = 44
 HEADER = struct.Struct("<IBQ")
@@ -167,6 +168,11 @@ def warm(ticket: int, modules: list[bytes]) -> bytes:
 def set_variables(ticket: int, fields: list[bytes]) -> bytes:
     for at in range(0, len(fields), 2):
         os.environb[fields[at]] = fields[at + 1]
+    return pack(DONE, ticket)
+
+
+def enter(ticket: int, fields: list[bytes]) -> bytes:
+    os.chdir(fields[0])
     return pack(DONE, ticket)
 
 
@@ -395,7 +401,7 @@ def serve_side_lane() -> None:
                 send(SIDE_LANE, describe(ticket, error))
 
 
-HANDLERS = {WARM: warm, EVAL: evaluate, RENEW: renew, SET_VARIABLES: set_variables}
+HANDLERS = {WARM: warm, EVAL: evaluate, RENEW: renew, SET_VARIABLES: set_variables, ENTER: enter}
 
 
 def prepare() -> None:
