@@ -21,6 +21,7 @@ mod seccomp;
 mod server;
 mod state_file;
 
+pub use cpu::baseline::{CpuidMask, cpuid_masks};
 pub use cpu::profile::{CpuProfile, host_cpu};
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]

@@ -59,12 +59,17 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn boot(host: Host, shape: Shape, linux: Linux) -> Result<Self> {
+    pub fn boot(
+        host: Host,
+        shape: Shape,
+        cpu_features: Option<&[u32]>,
+        linux: Linux,
+    ) -> Result<Self> {
         shape.check()?;
         let memory = memory::blank(shape)?;
         let entry = boot::load(&memory, shape, linux)?;
         let vm = create_vm(&host.kvm, &memory)?;
-        let (model, vcpus) = cpu::create_for_boot(&host.kvm, &vm, shape)?;
+        let (model, vcpus) = cpu::create_for_boot(&host.kvm, &vm, shape, cpu_features)?;
         boot::enter_long_mode(&vcpus[0], &memory, entry)?;
         let devices = Devices::new(&vm, &memory, host.disk, host.poller, Default::default())?;
         devices::write_generation_id(&memory)?;

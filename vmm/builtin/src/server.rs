@@ -96,12 +96,17 @@ impl Server {
             {
                 return Err(Error::WrongPhase("already started"));
             }
-            Command::Boot { vcpus, memory_mib, kernel_args } => {
+            Command::Boot { vcpus, memory_mib, kernel_args, cpu_features } => {
                 let kvm = next("KVM")?;
                 let (kernel, initramfs) = (next("the kernel")?, next("the initramfs")?);
                 let linux = Linux { kernel, initramfs, arguments: kernel_args };
                 let host = self.host(kvm, &mut files)?;
-                self.machine = Some(Machine::boot(host, Shape { vcpus, memory_mib }, linux)?);
+                self.machine = Some(Machine::boot(
+                    host,
+                    Shape { vcpus, memory_mib },
+                    cpu_features.as_deref(),
+                    linux,
+                )?);
             }
             Command::PageMemory { memory_mib } => {
                 let memory = memory::blank(Shape { vcpus: 1, memory_mib })?;

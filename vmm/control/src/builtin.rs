@@ -34,7 +34,7 @@ pub const STATE_VERSION: u32 = 2;
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Command {
     /// Starts a guest. Descriptors: `/dev/kvm`, an ELF kernel, its initramfs, the disk.
-    Boot { vcpus: u8, memory_mib: u32, kernel_args: String },
+    Boot { vcpus: u8, memory_mib: u32, kernel_args: String, cpu_features: Option<Vec<u32>> },
     /// Makes memory whose pages another process supplies, for the next [`Command::Restore`].
     /// Descriptor: `/dev/userfaultfd`, or none to use the system call. Answered by
     /// [`Reply::Regions`], with a userfaultfd.

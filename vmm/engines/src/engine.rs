@@ -84,6 +84,8 @@ pub struct Boot {
     pub kernel_args: String,
     pub vcpus: u8,
     pub memory_mib: u32,
+    /// All that the guest may see of the CPU, if that is less than the host has.
+    pub cpu_features: Option<Vec<u32>>,
     pub disk: Stack,
 }
 

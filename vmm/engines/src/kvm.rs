@@ -5,9 +5,9 @@ use std::io::{self, BufRead, BufReader};
 use std::os::fd::AsFd;
 
 #[cfg(not(target_arch = "x86_64"))]
-pub use other_cpus::{CpuProfile, host_cpu};
+pub use other_cpus::{CpuProfile, CpuidMask, cpuid_masks, host_cpu};
 #[cfg(target_arch = "x86_64")]
-pub use warmfork_builtin::{CpuProfile, host_cpu};
+pub use warmfork_builtin::{CpuProfile, CpuidMask, cpuid_masks, host_cpu};
 
 use crate::Error;
 
@@ -77,6 +77,26 @@ mod other_cpus {
         pub fn can_run(&self, _: &Self) -> Result<(), String> {
             Err(REASON.into())
         }
+
+        pub fn baseline(&self, _: u8) -> Result<Vec<u32>, String> {
+            Err(REASON.into())
+        }
+    }
+
+    pub struct CpuidMask {
+        pub leaf: u32,
+        pub subleaf: u32,
+        pub flags: u32,
+        pub register: usize,
+        pub kept: u32,
+        pub set: u32,
+    }
+
+    pub fn cpuid_masks(
+        _: std::os::fd::BorrowedFd<'_>,
+        _: &[u32],
+    ) -> Result<Vec<CpuidMask>, &'static str> {
+        Err(REASON)
     }
 
     pub fn host_cpu(_: std::os::fd::BorrowedFd<'_>) -> Result<CpuProfile, &'static str> {

@@ -4,20 +4,21 @@ use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_c
 use kvm_ioctls::Kvm;
 use serde::{Deserialize, Serialize};
 
+use super::baseline::masks_of;
 use crate::error::{During, Result};
 
-type Leaf = kvm_cpuid_entry2;
+pub(super) type Leaf = kvm_cpuid_entry2;
 
-const EAX: usize = 0;
-const EBX: usize = 1;
-const ECX: usize = 2;
-const EDX: usize = 3;
+pub(super) const EAX: usize = 0;
+pub(super) const EBX: usize = 1;
+pub(super) const ECX: usize = 2;
+pub(super) const EDX: usize = 3;
 
 const TOPOLOGY: u32 = 0xb;
-const XSAVE: u32 = 0xd;
-const KVM_FEATURES: u32 = 0x4000_0001;
-const AMD_FEATURES: u32 = 0x8000_0001;
-const SIZES: u32 = 0x8000_0008;
+pub(super) const XSAVE: u32 = 0xd;
+pub(super) const KVM_FEATURES: u32 = 0x4000_0001;
+pub(super) const AMD_FEATURES: u32 = 0x8000_0001;
+pub(super) const SIZES: u32 = 0x8000_0008;
 const AMD_CACHES: u32 = 0x8000_001d;
 const AMD_TOPOLOGY: u32 = 0x8000_001e;
 
@@ -67,7 +68,7 @@ pub const FEATURE_WORDS: [(u32, u32, usize); 19] = [
     (0x8000_0021, 0, ECX),
 ];
 
-fn bits(positions: &[u32]) -> u32 {
+pub(super) fn bits(positions: &[u32]) -> u32 {
     positions.iter().fold(0, |mask, position| mask | 1 << position)
 }
 
@@ -92,6 +93,22 @@ impl Cpuid {
                 || leaf.function == XSAVE && HIDDEN_COMPONENTS.contains(&leaf.index)
         };
         Self(supported.iter().filter(|leaf| !hidden(leaf)).copied().map(mask_features).collect())
+    }
+
+    pub fn limited_to(mut self, features: &[u32]) -> Self {
+        for leaf in &mut self.0 {
+            for mask in masks_of(leaf, features) {
+                let words = [&mut leaf.eax, &mut leaf.ebx, &mut leaf.ecx, &mut leaf.edx];
+                *words[mask.register] = *words[mask.register] & mask.kept | mask.set;
+            }
+        }
+        self
+    }
+
+    /// As [`super::profile::CpuProfile`] has them.
+    pub fn features(&self) -> Vec<u32> {
+        let address_width = (1 << (self.physical_address_bits() - 32)) - 1;
+        [address_width].into_iter().chain(FEATURE_WORDS.map(|at| self.word(at))).collect()
     }
 
     /// The leaves of one of `count` single-threaded cores in one package.

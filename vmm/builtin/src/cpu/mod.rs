@@ -1,5 +1,6 @@
 //! The guest's processors: what they claim to be, their state, their time and their threads.
 
+pub mod baseline;
 pub mod clock;
 mod cpuid;
 mod msr;
@@ -32,8 +33,13 @@ pub fn adopt_kvm(descriptor: OwnedFd) -> Kvm {
     unsafe { Kvm::from_raw_fd(descriptor.into_raw_fd()) }
 }
 
-pub fn create_for_boot(kvm: &Kvm, vm: &VmFd, shape: Shape) -> Result<(Model, Vec<VcpuFd>)> {
-    let cpuid = Cpuid::of_host(kvm)?;
+pub fn create_for_boot(
+    kvm: &Kvm,
+    vm: &VmFd,
+    shape: Shape,
+    features: Option<&[u32]>,
+) -> Result<(Model, Vec<VcpuFd>)> {
+    let cpuid = features.into_iter().fold(Cpuid::of_host(kvm)?, Cpuid::limited_to);
     let needed = shape.regions().last().map_or(0, |region| region.end);
     let found = 1 << cpuid.physical_address_bits();
     if needed > found {

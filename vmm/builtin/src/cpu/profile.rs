@@ -24,16 +24,12 @@ pub struct CpuProfile {
 pub fn host_cpu(kvm: BorrowedFd<'_>) -> Result<CpuProfile, Error> {
     let kvm = super::adopt_kvm(kvm.try_clone_to_owned().during("duplicating KVM's descriptor")?);
     let cpuid = Cpuid::of_host(&kvm)?;
-    let address_width = (1 << (cpuid.physical_address_bits() - 32)) - 1;
     // Before Linux 5.19 only a vCPU can tell the frequency.
     let vm = kvm.create_vm().during("KVM_CREATE_VM")?;
     let vcpu = vm.create_vcpu(0).during("KVM_CREATE_VCPU")?;
     Ok(CpuProfile {
         vendor: cpuid.vendor(),
-        features: [address_width]
-            .into_iter()
-            .chain(FEATURE_WORDS.map(|at| cpuid.word(at)))
-            .collect(),
+        features: cpuid.features(),
         tsc_khz: vcpu.get_tsc_khz().during("KVM_GET_TSC_KHZ")?,
         can_scale_tsc: kvm.check_extension(Cap::TscControl),
     })
@@ -60,7 +56,7 @@ impl CpuProfile {
     }
 }
 
-fn describe(position: usize, missing: u32) -> String {
+pub(super) fn describe(position: usize, missing: u32) -> String {
     match position.checked_sub(1).map(|word| FEATURE_WORDS.get(word)) {
         None => format!("{}-bit physical addresses", 33 + missing.ilog2()),
         Some(Some(&(leaf, subleaf, register))) => {

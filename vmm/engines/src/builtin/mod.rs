@@ -106,13 +106,13 @@ impl Engine for Builtin {
             .write_all(&boot.initramfs)
             .and_then(|()| initramfs.rewind())
             .during("writing the initramfs")?;
-        let Boot { vcpus, memory_mib, kernel_args, disk, .. } = boot;
+        let Boot { vcpus, memory_mib, kernel_args, cpu_features, disk, .. } = boot;
         let (overlays, overlay) = Overlays::create(&self.jailer, disk.size())?;
         let IdleMonitor { jail, channel } = IdleMonitor::launch(self.jailer.clone(), &jail).await?;
         let vm = BuiltinVm::new(jail, channel, overlays);
         let files = [&self.kvm.device, &kernel, &initramfs, &overlay].map(AsFd::as_fd);
         let files: Vec<_> = files.into_iter().chain(disk.descriptors()).collect();
-        let command = Command::Boot { vcpus, memory_mib, kernel_args };
+        let command = Command::Boot { vcpus, memory_mib, kernel_args, cpu_features };
         vm.jail.start(vm.monitor.call::<Reply>(START, &command, &files)).await?;
         Ok(Box::new(vm))
     }

@@ -60,7 +60,7 @@ impl Binary {
     }
 
     /// Firecracker's snapshot format may change with each minor release.
-    pub(super) fn check_can_restore(&self, version: &str) -> Result<(), String> {
+    pub fn check_can_restore(&self, version: &str) -> Result<(), String> {
         match parse_version(version) {
             Some(needed) if needed[..2] == self.version[..2] => Ok(()),
             _ => {

@@ -8,6 +8,7 @@ mod handshake;
 mod kept;
 mod rate_limiter;
 mod release;
+mod template;
 mod vm;
 
 use std::fs::File;
@@ -27,6 +28,7 @@ pub(crate) use self::kept::Kept;
 use self::vm::FirecrackerVm;
 use crate::error::During;
 use crate::jail::{Exit, JailSpec, Jailer, Launch, Verdict};
+use crate::kvm::{Kvm, cpuid_masks};
 use crate::{Boot, Engine, Error, Pager, Restore, Vm};
 
 const API_SOCKET: &str = "api.sock";
@@ -38,12 +40,13 @@ const EXIT_BAD_SYSCALL: i32 = 148;
 
 pub struct Firecracker {
     jailer: Arc<Jailer>,
+    kvm: Arc<Kvm>,
     binary: Binary,
 }
 
 impl Firecracker {
-    pub fn new(jailer: Arc<Jailer>, binary: Binary) -> Self {
-        Self { jailer, binary }
+    pub fn new(jailer: Arc<Jailer>, kvm: Arc<Kvm>, binary: Binary) -> Self {
+        Self { jailer, kvm, binary }
     }
 
     /// Starts a Firecracker that has no guest yet, but may have the state and memory of one.
@@ -91,6 +94,9 @@ impl Engine for Firecracker {
     }
 
     async fn boot(&self, jail: JailSpec, boot: Boot) -> Result<Box<dyn Vm>, Error> {
+        let masks =
+            boot.cpu_features.map(|features| cpuid_masks(self.kvm.device.as_fd(), &features));
+        let masks = masks.transpose().map_err(|error| Error::Unavailable(error.to_string()))?;
         let folder = self.new_folder(&jail)?;
         // Copied, because the jail's uid may not be allowed to read the original.
         File::open(&boot.kernel)
@@ -111,14 +117,15 @@ impl Engine for Firecracker {
         });
         let balloon =
             json!({"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true});
-        let steps = [
+        let mut steps = vec![
             ("/machine-config", machine),
             ("/boot-source", source),
             ("/drives/disk", drive),
             ("/vsock", json!({"guest_cid": 3, "uds_path": in_jail(VSOCK_SOCKET)})),
             ("/balloon", balloon),
-            ("/actions", json!({"action_type": "InstanceStart"})),
         ];
+        steps.extend(masks.map(|masks| ("/cpu-config", template::of(&masks))));
+        steps.push(("/actions", json!({"action_type": "InstanceStart"})));
         vm.jail.start(vm.configure(&steps)).await?;
         Ok(Box::new(vm))
     }

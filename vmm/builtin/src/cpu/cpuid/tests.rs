@@ -98,3 +98,27 @@ fn vendor_and_address_width_are_read() {
     assert_eq!((intel().vendor().as_str(), intel().physical_address_bits()), ("GenuineIntel", 48));
     assert_eq!((amd().vendor().as_str(), amd().physical_address_bits()), ("AuthenticAMD", 52));
 }
+
+#[test]
+fn a_guest_of_a_baseline_sees_no_more_than_it_records_and_runs_on_an_older_host() {
+    let profile = |cpuid: &Cpuid, features| crate::CpuProfile {
+        vendor: cpuid.vendor(),
+        features,
+        tsc_khz: 2_000_000,
+        can_scale_tsc: false,
+    };
+    let (mut new, lzcnt_and_lahf) = (intel(), 0x21);
+    new.0.retain(|leaf| leaf.function != AMD_FEATURES);
+    new.0.push(Leaf { function: AMD_FEATURES, ecx: lzcnt_and_lahf, ..Default::default() });
+    let mut old = new.clone();
+    // Haswell's, which has no AVX-512.
+    old.0.iter_mut().filter(|leaf| leaf.function == 7).for_each(|leaf| leaf.ebx = 0x7a9);
+    let [new_host, old_host] = [&new, &old].map(|cpuid| profile(cpuid, cpuid.features()));
+
+    let recorded = new_host.baseline(3).unwrap();
+    assert_eq!(new.clone().limited_to(&recorded).features(), recorded);
+    assert_eq!(old_host.can_run(&profile(&new, recorded)), Ok(()));
+    assert!(old_host.can_run(&new_host).is_err());
+    assert!(old_host.can_run(&profile(&new, new_host.baseline(4).unwrap())).is_err());
+    assert!(old_host.baseline(4).unwrap_err().contains("leaf 0x7.0 EBX"));
+}
