@@ -123,7 +123,13 @@ impl Config {
     }
 
     pub(crate) fn installed_firecracker(&self) -> PathBuf {
-        self.data_dir.join("bin/firecracker")
+        self.programs().join("firecracker")
+    }
+
+    /// Tenants share that of the folder above theirs.
+    pub(crate) fn programs(&self) -> PathBuf {
+        let depth = if self.tenant.is_some() { 2 } else { 0 };
+        self.data_dir.ancestors().nth(depth).unwrap_or(&self.data_dir).join("bin")
     }
 }
 
@@ -163,6 +169,19 @@ pub enum Isolation {
     MicroVm,
 }
 
+/// A level of the x86-64 psABI. A guest that is built to one runs on any server of its vendor's
+/// that has that level.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CpuBaseline {
+    /// SSE4.2.
+    V2 = 2,
+    /// AVX2, as since Haswell and Zen.
+    V3 = 3,
+    /// AVX-512, as since Skylake and Zen 4.
+    V4 = 4,
+}
+
 /// Gives an enum `Display` and `FromStr`, from one list of names.
 macro_rules! named {
     ($type:ident, $what:literal, $($variant:ident = $name:literal),+) => {
@@ -196,6 +215,7 @@ macro_rules! named {
 
 pub(crate) use named;
 
+named!(CpuBaseline, "a CPU baseline", V2 = "x86-64-v2", V3 = "x86-64-v3", V4 = "x86-64-v4");
 named!(Engine, "an engine", Firecracker = "firecracker", Builtin = "builtin");
 named!(
     Isolation,

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::UNIX_EPOCH;
 
+use futures_util::future::join_all;
 use tokio::sync::Notify;
 use warmfork_vmm::jail::Shelter;
 use warmfork_vmm::kvm::cpu_can_virtualise;
@@ -172,6 +173,13 @@ impl Controller {
     /// cgroup of theirs is left, and until every snapshot is durable.
     pub async fn shut_down(&self) {
         let sandboxes = Vec::from_iter(std::mem::take(&mut *lock(&self.0.sandboxes)).into_values());
+        for error in join_all(sandboxes.iter().map(Sandbox::sync_volumes))
+            .await
+            .into_iter()
+            .filter_map(Result::err)
+        {
+            tracing::warn!("some writes to a volume may be lost: {error}");
+        }
         sandboxes.iter().for_each(Sandbox::kill);
         self.0.record(&sandboxes).await.rostered().await;
         drop(sandboxes);

@@ -49,6 +49,12 @@ pub enum ErrorCode {
     WorkspaceExists,
     /// Another request is changing the workspace.
     WorkspaceBusy,
+    /// No volume has that name.
+    VolumeNotFound,
+    /// A volume already has that name.
+    VolumeExists,
+    /// Another sandbox has the volume.
+    VolumeInUse,
     /// The data folder's filesystem, or the KV store, has no room.
     StorageFull,
     /// The guest is running but did not answer in time.
@@ -112,6 +118,9 @@ impl ErrorCode {
             Self::WorkspaceNotFound => "workspace_not_found",
             Self::WorkspaceExists => "workspace_exists",
             Self::WorkspaceBusy => "workspace_busy",
+            Self::VolumeNotFound => "volume_not_found",
+            Self::VolumeExists => "volume_exists",
+            Self::VolumeInUse => "volume_in_use",
             Self::StorageFull => "storage_full",
             Self::GuestUnresponsive => "guest_unresponsive",
             Self::TooManyCalls => "too_many_calls",

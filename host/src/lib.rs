@@ -63,7 +63,7 @@ mod workspaces;
 
 pub use build::{Build, Step};
 pub use callback::{Call, CallbackError, Callbacks};
-pub use config::{Config, Engine, Isolation};
+pub use config::{Config, CpuBaseline, Engine, Isolation};
 pub use controller::Controller;
 pub use display::{Display, Table};
 pub use doctor::{Check, CheckStatus, doctor};
@@ -88,8 +88,9 @@ pub use rung::{
     PoolStats, RunError, Rung, SnippetResult, WarmSpec,
 };
 pub use sandbox::{
-    Branch, BranchMode, Download, FileInfo, FileKind, Files, GuestStatus, Output, PendingBranch,
-    Process, ProcessInfo, Restoration, Sandbox, SandboxInfo, SandboxState, Spawn, Upload, Usage,
+    Branch, BranchMode, Download, FileInfo, FileKind, Files, GuestStatus, Mount, Output,
+    PendingBranch, Process, ProcessInfo, Restoration, Sandbox, SandboxInfo, SandboxState, Spawn,
+    Upload, Usage,
 };
 pub use setup::FirecrackerRelease;
 pub use snapshots::{

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use warmfork_vmm::firecracker::{self, Binary, RELEASE_SHA256, RELEASE_URL};
 
+use crate::microvm::KEPT_PREFIX;
 use crate::{Config, Error, ErrorCode, Snapshots, blocking};
 
 /// Where to get Firecracker. The default is the makers' release that warmfork is tested with.
@@ -42,7 +43,14 @@ impl FirecrackerRelease {
             warmfork_rootfs::download(&self.url, &self.sha256, &archive, &progress)
                 .map_err(Error::of_rootfs)?;
             firecracker::unpack(&archive, &unpacked).map_err(Error::of_vmm)?;
-            Binary::inspect(&unpacked).map_err(Error::of_vmm)?;
+            let new = Binary::inspect(&unpacked).map_err(Error::of_vmm)?;
+            if let Ok(old) = Binary::inspect(&target)
+                && new.check_can_restore(&old.version()).is_err()
+            {
+                let kept = target.with_file_name(format!("{KEPT_PREFIX}{}", old.version()));
+                std::fs::copy(&target, &kept).map_err(cannot_write)?;
+                progress(&format!("Keeping {}, for the snapshots that it took", kept.display()));
+            }
             target.parent().map(std::fs::create_dir_all).transpose().map_err(cannot_write)?;
             std::fs::rename(unpacked, &target).map_err(cannot_write)?;
             Ok(target)

@@ -26,11 +26,9 @@ impl Controller {
     /// down by itself.
     pub async fn start_tenant(&self, name: &str) -> Result<Self, Error> {
         let (own, name) = (&self.0.config, checked_name("tenant's name", name)?);
-        let installed = || Some(own.installed_firecracker()).filter(|path| path.exists());
         let config = Config {
             data_dir: own.data_dir.join("tenants").join(&name),
             min_isolation: Some(self.floor()),
-            firecracker: own.firecracker.clone().or_else(installed),
             tenant: Some(name),
             admission: Some(self.0.admission.clone()),
             ..own.clone()
@@ -129,7 +127,9 @@ impl Account {
             stored if stored < limit => Ok(()),
             stored => Err(Error::new(
                 ErrorCode::QuotaExceeded,
-                format!("the quota of storage_mib is {limit}, and snapshots take {stored}"),
+                format!(
+                    "the quota of storage_mib is {limit}, and snapshots and volumes take {stored}"
+                ),
             )),
         }
     }

@@ -9,4 +9,5 @@ mod services;
 mod start_up;
 mod storage;
 mod tags;
+mod volumes;
 mod world;

@@ -191,3 +191,32 @@ fn the_collector_spares_files_that_a_new_tag_takes_up() {
         assert_eq!(world.worker("fresh", &[]).pinned().fork(tag).sh("echo whole"), "whole");
     })
 }
+
+/// What an early child and a volume ask of a store. Those need a microVM, and have a folder in the lab.
+#[test]
+fn spans_and_blocks_are_read_on_s3() {
+    use warmfork_objects::{Bucket, Headers, Table};
+    isolated(|| {
+        let world = World::new();
+        for (name, value) in crate::services::Store::variables() {
+            // SAFETY: this process runs one test, which has started no thread.
+            unsafe { std::env::set_var(name, value) };
+        }
+        let file = std::sync::Arc::new(tempfile::tempfile().unwrap());
+        let noise: Vec<_> = std::iter::repeat_with(|| fastrand::u8(..)).take(9 << 20).collect();
+        std::io::Write::write_all(&mut &*file, &noise).unwrap();
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let bucket = Bucket::open(&world.store.url("main")).unwrap();
+            let (table, headers) = (Table::of(&file).unwrap().into(), Headers::default());
+            bucket.upload("files/one", (&file, &table), &drop).await.unwrap();
+            for span in table.spans_of([0, 5, 6, 127, 128, 143].into_iter()) {
+                let read = bucket.read_span("files/one", (&table, &headers), span).await;
+                assert!(read.unwrap() == table.pack(&file, span).unwrap());
+            }
+            bucket.put("blocks/a/b", b"block".into()).await.unwrap();
+            assert_eq!(bucket.get("blocks/a/b", 5).await.unwrap().unwrap(), b"block");
+            bucket.delete_all(bucket.objects_in("blocks").await.unwrap()).await.unwrap();
+            assert_eq!(bucket.get("blocks/a/b", 5).await.unwrap(), None);
+        });
+    })
+}

@@ -44,7 +44,7 @@ impl World {
             "tokens.admin = {{token = '{ADMIN}', role = 'admin'}}\n\
              tokens.runner = {{token = '{RUNNER}', role = 'run'}}\n\
              tokens.lab = {{token = '{TENANT}', role = 'build', tenant = 'lab'}}\n\
-             tenants.lab = {{sandboxes = 5}}\n"
+             tenants.lab = {{sandboxes = 5, storage_mib = 1000}}\n"
         );
         std::fs::write(folder.path().join("access.toml"), access).unwrap();
         Self {

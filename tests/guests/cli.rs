@@ -123,6 +123,29 @@ pub fn setup_installs_a_firecracker_that_works(world: &World) {
     }
 }
 
+/// The later release is this one, with another number written into it.
+pub fn an_older_firecracker_is_kept_for_its_snapshots(world: &World) {
+    skip_unless(world.engine == "firecracker", "the built-in engine comes with warmfork");
+    let (folder, tag) = (scratch(), crate::workers::busybox(world));
+    let (data_dir, later) = (folder.path().join("data"), folder.path().join("later"));
+    world.copy_snapshot(&tag, &data_dir);
+    let version = world.info(&tag)["engine_version"].as_str().unwrap().to_owned();
+    let renumber = format!("s/{}/9{}/g", version.replace('.', "[.]"), &version[1..]);
+    std::fs::copy(firecracker().unwrap(), &later).unwrap();
+    warmfork_tests::tool("env", &["LC_ALL=C", "sed", "-i", &renumber, text(&later)]);
+    let command = |arguments: &[&str]| {
+        warmfork(&data_dir, arguments).env_remove("WARMFORK_FIRECRACKER").finish()
+    };
+    for release in [&firecracker().unwrap(), &later].map(|it| Release::serve(it)) {
+        command(&["setup", "firecracker", "--url", &release.url, "--sha256", &release.sha256]).ok();
+    }
+    let run = ["run", "--tag", &tag, "--", "echo", "kept"];
+    assert_eq!(command(&run).ok(), "kept\n");
+    std::fs::remove_file(data_dir.join(format!("bin/firecracker-{version}"))).unwrap();
+    command(&run)
+        .fails(125, &[&format!("needs Firecracker {version}"), "has 9.", "keep that release"]);
+}
+
 pub fn a_build_needs_no_word_from_the_console(world: &World) {
     let (folder, tag) = (scratch(), world.tag("unheard"));
     let rootfs = bare_rootfs(folder.path(), &["/usr/bin/cat"]);

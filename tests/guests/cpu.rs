@@ -1,6 +1,11 @@
 //! What depends most on the host's CPU and kernel.
 
-use crate::world::World;
+use serde_json::json;
+use warmfork_snapshots::Store;
+
+use crate::building::test_image;
+use crate::workers::busybox;
+use crate::world::{World, skip_unless};
 
 pub fn a_fork_computes_on_every_cpu(world: &World) {
     let child = world.sandbox();
@@ -52,4 +57,38 @@ pub fn a_guest_sees_no_virtualisation(world: &World) {
             "{flags:?}"
         );
     }
+}
+
+pub fn a_baseline_hides_newer_features(world: &World) {
+    let (whole, tag) = (busybox(world), world.tag("baseline"));
+    let flags = |tag: &str| {
+        world
+            .daemon()
+            .fork(tag)
+            .sh("grep -m1 ^flags /proc/cpuinfo; grep -m1 ^address /proc/cpuinfo")
+    };
+    skip_unless(flags(&whole).contains(" bmi2 "), "this CPU has nothing to hide");
+    let mut request = json!({"tag": tag, "image": test_image("busybox"), "engine": world.engine, "memory_mib": 128, "vcpus": 1});
+    request["cpu_baseline"] = "x86-64-v9".into();
+    world.daemon().post("/v1/snapshots", request.clone()).refuses(
+        400,
+        "invalid_argument",
+        "x86-64-v3",
+    );
+    request["cpu_baseline"] = "x86-64-v2".into();
+    world.daemon().post("/v1/snapshots", request).json(201);
+    let seen = flags(&tag);
+    assert!(
+        seen.contains(" sse4_2 ") && !seen.contains(" xsave") && !seen.contains(" bmi"),
+        "{seen}"
+    );
+    assert!(seen.contains("48 bits virtual"), "{seen}");
+
+    let store = Store::open(world.data_dir()).unwrap();
+    let [needed, all] = [&tag, &whole].map(|tag| store.summary(tag).unwrap().machine.cpu.features);
+    assert!(
+        needed != all && needed.iter().zip(&all).all(|(needed, all)| needed & !all == 0),
+        "{needed:x?}"
+    );
+    world.delete_snapshots(&[&tag]);
 }

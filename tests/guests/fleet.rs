@@ -1,118 +1,18 @@
-//! MicroVMs on two workers, whose store is a folder. `tests/fleet` has all that needs no guest.
+//! MicroVMs on two workers. `tests/fleet` has all that needs no guest.
 
 use std::mem::ManuallyDrop;
-use std::net::{Shutdown, TcpListener, TcpStream};
-use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
+use rustix::process::Signal;
 use serde_json::json;
-use tempfile::TempDir;
-use warmfork_tests::{Api, Daemon, assert_fields, eventually, is_alive, scaled, scratch, variable};
+use warmfork_tests::{assert_fields, eventually, is_alive, scaled};
 
-use crate::building::{test_image, text};
+use crate::workers::{Fleet, Link, Witness, busybox, lease};
 use crate::world::World;
-
-const LEASE_SECS: u64 = 2;
-
-struct Fleet {
-    etcd: Child,
-    address: String,
-    folder: TempDir,
-}
-
-impl Fleet {
-    fn new() -> Self {
-        let ports = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let [address, peer] = ports.map(|port| port.local_addr().unwrap().to_string());
-        let words = format!(
-            "--listen-client-urls http://{address} --advertise-client-urls http://{address} --listen-peer-urls http://{peer}"
-        );
-        let (folder, mut etcd) = (scratch(), Command::new(variable("WARMFORK_TEST_ETCD")));
-        etcd.env_clear().args(words.split(' ')).current_dir(folder.path()).stderr(Stdio::null());
-        std::fs::create_dir(folder.path().join("store")).unwrap();
-        let probe = Api { address: address.clone(), headers: Vec::new() };
-        let fleet = Self { etcd: etcd.spawn().unwrap(), address, folder };
-        eventually("etcd answers", || {
-            probe.try_send("POST", "/v3/kv/range", &json!({"key": "AA=="})).contains("revision")
-        });
-        fleet
-    }
-
-    fn worker(&self, name: &str, etcd: &str) -> Daemon {
-        let mut serve = Daemon::command(&self.folder.path().join(name));
-        serve.args(["--cluster", &format!("etcd://{etcd}"), "--worker-name", name]);
-        serve.args(["--object-store", &format!("file://{}/store", text(self.folder.path()))]);
-        Daemon::start(serve.arg(format!("--lease-secs={}", scaled(LEASE_SECS).max(5))))
-    }
-}
-
-impl Drop for Fleet {
-    fn drop(&mut self) {
-        let _ = self.etcd.kill().and_then(|()| self.etcd.wait());
-    }
-}
-
-/// A way to etcd that can be cut.
-struct Link {
-    address: String,
-    /// `None` while it is cut.
-    open: Arc<Mutex<Option<Vec<TcpStream>>>>,
-}
-
-impl Link {
-    fn to(etcd: &str) -> Self {
-        let (listener, etcd) = (TcpListener::bind("127.0.0.1:0").unwrap(), etcd.to_owned());
-        let link = Self {
-            address: listener.local_addr().unwrap().to_string(),
-            open: Arc::new(Some(Vec::new()).into()),
-        };
-        let open = link.open.clone();
-        std::thread::spawn(move || {
-            for near in listener.incoming().flatten() {
-                let (Some(open), Ok(far)) = (&mut *open.lock().unwrap(), TcpStream::connect(&etcd))
-                else {
-                    continue;
-                };
-                for (from, to) in [(&near, &far), (&far, &near)] {
-                    let [mut from, mut to] = [from, to].map(|it| it.try_clone().unwrap());
-                    to.set_nodelay(true).unwrap();
-                    std::thread::spawn(move || {
-                        (std::io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both))
-                    });
-                }
-                open.push(near);
-            }
-        });
-        link
-    }
-
-    fn set_cut(&self, is_cut: bool) {
-        let before = std::mem::replace(&mut *self.open.lock().unwrap(), (!is_cut).then(Vec::new));
-        before.iter().flatten().for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
-    }
-}
-
-/// Shows workers' logs if the test fails.
-struct Witness<'a>([&'a Daemon; 2]);
-
-impl Drop for Witness<'_> {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.0.iter().for_each(|worker| eprintln!("{}", worker.log()));
-        }
-    }
-}
-
-fn build_base(worker: &Daemon, world: &World) {
-    let base = json!({"tag": "base", "image": test_image("busybox"), "engine": world.engine, "memory_mib": 128, "vcpus": 1});
-    worker.post("/v1/snapshots", base).json(201);
-}
 
 pub fn a_branch_is_forked_on_another_worker_and_outlives_its_own(world: &World) {
     let fleet = Fleet::new();
+    fleet.seed("a", world, &busybox(world));
     let [a, b] = ["a", "b"].map(|name| fleet.worker(name, &fleet.address));
-    build_base(&a, world);
     let source =
         b.fork_with(json!({"snapshot_tag": "base", "limits": {"processes": 50}})).remove(0);
     assert_fields!(source.info, {"worker": "a", "engine": world.engine});
@@ -142,10 +42,10 @@ pub fn a_branch_is_forked_on_another_worker_and_outlives_its_own(world: &World) 
 
 pub fn a_sandbox_is_restored_once_and_drained_whole(world: &World) {
     let fleet = Fleet::new();
+    fleet.seed("a", world, &busybox(world));
     let links = [(); 2].map(|()| Link::to(&fleet.address));
     let (a, b) = (fleet.worker("a", &links[0].address), fleet.worker("b", &links[1].address));
     let _witness = Witness([&a, &b]);
-    build_base(&a, world);
     let request = json!({"snapshot_tag": "base", "checkpoint_secs": scaled(1), "labels": {"agent": "1"}, "ports": [80]});
     let own = ManuallyDrop::new(a.fork_with(request).remove(0));
     let sandbox = b.sandbox(own.id());
@@ -162,7 +62,7 @@ pub fn a_sandbox_is_restored_once_and_drained_whole(world: &World) {
 
     // With etcd away for all, it runs on.
     links.iter().for_each(|link| link.set_cut(true));
-    std::thread::sleep(Duration::from_secs(scaled(LEASE_SECS).max(5)));
+    std::thread::sleep(lease());
     assert_eq!((sandbox.sh(read), is_alive(own.pid())), (state.clone(), true));
     sandbox.sh("echo undone >> /on-disk");
 
@@ -199,4 +99,39 @@ pub fn a_sandbox_is_restored_once_and_drained_whole(world: &World) {
     assert_eq!(paused.sh("cat /mark"), "kept");
     drop(sandbox);
     eventually("no checkpoint is left", || !a.get("/v1/snapshots").text.contains("checkpoint"));
+}
+
+pub fn a_killed_workers_sandboxes_are_restored_as_they_were(world: &World) {
+    let fleet = Fleet::new();
+    fleet.seed("a", world, &busybox(world));
+    let [a, b] = ["a", "b"].map(|name| fleet.worker(name, &fleet.address));
+    let request = json!({"snapshot_tag": "base", "checkpoint_secs": scaled(1), "n": 2});
+    let own = ManuallyDrop::new(a.with("Warmfork-Worker: a").fork_with(request));
+    let [running, paused] = [0, 1].map(|index| b.sandbox(own[index].id()));
+    let checkpoint = |index: usize| {
+        let info = b.get(&format!("/v1/snapshots/checkpoint-{}/info", own[index].id()));
+        info.text.contains(r#""durable":true"#).then(|| info.json(200)["digest"].clone())
+    };
+    eventually("each has a checkpoint", || checkpoint(0).and(checkpoint(1)).is_some());
+    paused.sh("echo last > /dev/shm/mark");
+    paused.post("pause", json!({})).json(200);
+    // By the second of the other's, the paused one has had its turn.
+    for _ in 0..3 {
+        let before = checkpoint(0);
+        eventually("the next is durable", || checkpoint(0).is_some_and(|it| Some(it) != before));
+    }
+
+    a.stop(Signal::KILL);
+    let on_b = b.with("Warmfork-Worker: b");
+    eventually("both are restored", || {
+        let text = on_b.get("/v1/sandboxes").text;
+        text.contains(r#""running""#) && text.matches("lost_worker").count() == 2
+    });
+    assert_fields!(paused.get("").json(200), {"worker": "b", "status": "paused"});
+    assert!(is_alive(own[0].pid()));
+    let a = fleet.worker("a", &fleet.address);
+    assert!(!is_alive(own[0].pid()));
+    assert!(!a.with("Warmfork-Worker: a").get("/v1/events").text.contains("sandbox_adopted"));
+    paused.post("resume", json!({})).json(200);
+    assert_eq!([paused.sh("cat /dev/shm/mark"), running.sh("hostname")], ["last", running.id()]);
 }

@@ -23,6 +23,7 @@ mod clock;
 mod cpu;
 mod crashes;
 mod disk;
+mod early;
 mod eval;
 mod examples;
 mod exec;
@@ -49,6 +50,8 @@ mod sdks;
 mod slow;
 mod storage_faults;
 mod transitions;
+mod volumes;
+mod workers;
 mod workspaces;
 mod world;
 
@@ -106,7 +109,7 @@ const TESTS: &[Test] = tests![
     cpu: [
         a_fork_computes_on_every_cpu,
         vector_registers_and_timers_survive_a_fork,
-        a_guest_sees_no_virtualisation,
+        a_guest_sees_no_virtualisation, a_baseline_hides_newer_features,
     ],
     identity: [
         siblings_draw_different_numbers,
@@ -195,7 +198,7 @@ const TESTS: &[Test] = tests![
         build_adds_packages_and_preloads,
         a_build_needs_no_word_from_the_console,
         commands_drive_a_daemon,
-        setup_installs_a_firecracker_that_works,
+        setup_installs_a_firecracker_that_works, an_older_firecracker_is_kept_for_its_snapshots,
     ],
     forkd: [a_root_filesystem_made_for_forkd_builds, its_cli_makes_a_diff],
     clients: [the_python_client_works, the_mcp_server_works, the_node_client_works],
@@ -216,7 +219,17 @@ const TESTS: &[Test] = tests![
         schemathesis_checks_the_replies_that_need_a_microvm,
         forkds_sandbox_speaks_to_the_agent_listener,
     ],
-    fleet: [a_branch_is_forked_on_another_worker_and_outlives_its_own, a_sandbox_is_restored_once_and_drained_whole],
+    fleet: [
+        a_branch_is_forked_on_another_worker_and_outlives_its_own,
+        a_sandbox_is_restored_once_and_drained_whole,
+        a_killed_workers_sandboxes_are_restored_as_they_were,
+    ],
+    early: [a_child_answers_before_its_download_and_later_ones_share_pages, an_early_child_outlasts_its_tag_and_the_store],
+    volumes: [
+        a_volume_outlives_its_sandbox_and_is_forked,
+        no_synced_write_is_lost_and_a_former_owner_is_refused,
+        open_files_outlast_the_store_a_restart_and_a_drain,
+    ],
     operating: [
         a_tenants_microvm_is_counted_while_it_runs,
         forks_and_branches_are_timed_and_a_loss_is_told,

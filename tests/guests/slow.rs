@@ -10,11 +10,14 @@ const SLOW_IN_THE_LAB: &[&str] = &[
     "branch::a_stream_survives_many_branches",
     "branch::the_tree_search_example_solves_its_task",
     "conformance::a_runaway_ends_in_a_typed_result",
+    "cpu::a_baseline_hides_newer_features",
     "crashes::a_kill_on_a_full_disk_loses_and_leaks_nothing",
     "crashes::served_memory_and_deleted_tags_are_adopted",
     "disk::a_killed_build_leaves_its_image_clean",
+    "early::an_early_child_outlasts_its_tag_and_the_store",
     "examples::data_analysis_has_its_modules_and_plots",
     "examples::postgres_gives_each_fork_its_own_database",
+    "fleet::a_killed_workers_sandboxes_are_restored_as_they_were",
     "fleet::a_sandbox_is_restored_once_and_drained_whole",
     "hosts::sandboxes_outlive_systemds_restarts_and_each_other",
     "layers::memory_above_the_hole_survives_a_diff",
@@ -30,6 +33,8 @@ const SLOW_IN_THE_LAB: &[&str] = &[
     "sdks::the_official_mcp_client_branches",
     "sdks::the_typescript_sdk_branches",
     "storage_faults::a_full_disk_fails_only_the_branch",
+    "volumes::no_synced_write_is_lost_and_a_former_owner_is_refused",
+    "volumes::open_files_outlast_the_store_a_restart_and_a_drain",
 ];
 
 pub fn skip_if_slow(test: &str) {

@@ -134,6 +134,7 @@ impl Core {
             kernel_args: kernel_args(&plan.build),
             vcpus: plan.machine.vcpus,
             memory_mib: plan.machine.memory_mib,
+            cpu_features: plan.build.cpu_baseline.map(|_| plan.machine.cpu.features.clone()),
             disk: Stack::flat(image.file().clone())
                 .map_err(|error| CallError::Failed(format!("cannot open the image: {error}")))?,
         };
@@ -166,6 +167,7 @@ impl Core {
             heritage: None,
             stages,
             is_last: true,
+            early: None,
         };
         guest.capture(&self.snapshots, capture, |_| {}).await
     }

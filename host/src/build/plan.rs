@@ -84,7 +84,10 @@ impl Core {
         let size = (build.vcpus.unwrap_or(2), build.memory_mib.unwrap_or(512));
         let machine = if rung == Rung::MicroVm {
             let host = self.microvm()?;
-            host.machine(host.choose_engine(build.engine).await, size).await?
+            host.machine(host.choose_engine(build.engine).await, size, build.cpu_baseline).await?
+        } else if build.cpu_baseline.is_some() {
+            let message = format!("a CPU baseline needs a microVM, and this is of the {rung} rung");
+            return Err(Error::needing(Rung::MicroVm.as_str(), message));
         } else {
             namespaces::machine(rung, size.1)
         };
@@ -141,6 +144,7 @@ impl Core {
                         .disk_mib
                         .is_some_and(|mib| u64::from(mib) << 20 != base.contents.disk.map.size()),
             ),
+            ("CPU", build.cpu_baseline.is_some()),
             ("kernel", build.kernel.is_some() || !build.kernel_args.is_empty()),
             (
                 "language",

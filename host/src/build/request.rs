@@ -12,7 +12,7 @@ use super::Step;
 use crate::error::check_range;
 use crate::launch::{ReadyCheck, check_env};
 use crate::log::Progress;
-use crate::{Engine, Error, Exec, Language, Ready, Rung};
+use crate::{CpuBaseline, Engine, Error, Exec, Language, Ready, Rung};
 
 const MAX_EXTRA_KERNEL_ARGS_BYTES: usize = 1024;
 const MAX_MODULES: usize = 200;
@@ -33,6 +33,7 @@ pub struct Build {
     pub(super) kernel_args: Vec<String>,
     pub(super) memory_mib: Option<u32>,
     pub(super) vcpus: Option<u8>,
+    pub(super) cpu_baseline: Option<CpuBaseline>,
     pub(super) disk_mib: Option<u32>,
     pub(super) max_unpacked_mib: Option<u32>,
     pub(super) env: BTreeMap<String, String>,
@@ -88,6 +89,7 @@ impl Build {
             kernel_args: Vec::new(),
             memory_mib: None,
             vcpus: None,
+            cpu_baseline: None,
             disk_mib: None,
             max_unpacked_mib: None,
             env: BTreeMap::new(),
@@ -171,6 +173,11 @@ impl Build {
     /// The guest's CPUs, from 1 to 32.
     pub fn vcpus(self, vcpus: u8) -> Self {
         Self { vcpus: Some(vcpus), ..self }
+    }
+
+    /// Hides the CPU's newer features from a microVM, so that older hosts can run it.
+    pub fn cpu_baseline(self, baseline: CpuBaseline) -> Self {
+        Self { cpu_baseline: Some(baseline), ..self }
     }
 
     /// The size of the guest's disk, up to 4 TiB. Only what is used takes space.

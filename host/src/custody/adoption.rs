@@ -83,6 +83,9 @@ impl Inheritance {
         for file in self.bases.into_values().flat_map(|entry| entry.files) {
             let _ = File::from(file).unlock();
         }
+        if let Some(member) = core.member() {
+            member.catch_up().await;
+        }
         // A guest that is slow to answer holds up only its own calls.
         let woken = join_all(sandboxes.iter().map(Sandbox::wake_adopted));
         let _ = tokio::time::timeout(core.config.limit(5), woken).await;

@@ -5,41 +5,53 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Weak;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use futures_util::future::join_all;
-use tokio::task::JoinSet;
+use tokio::task::{JoinHandle, JoinSet};
 
 use super::member::upgrade;
 use super::{Member, unavailable};
 use crate::controller::Core;
 use crate::sandbox::checkpoint_tag;
-use crate::{Error, Sandbox, SandboxState};
+use crate::{Error, ErrorCode, Sandbox, SandboxState};
 
 /// Each writes what a guest has changed, so a crowd takes turns.
 const MOST_AT_ONCE: usize = 4;
 
+struct Schedule {
+    /// `None` while one is being taken.
+    last: Option<Instant>,
+    /// If the last was of a paused sandbox, when that had last been used.
+    settled: Option<Duration>,
+}
+
 pub(super) async fn take_when_due(core: Weak<Core>) -> Option<()> {
-    // `None` while one is being taken.
-    let (mut last, mut work) = (HashMap::<String, Option<Instant>>::new(), JoinSet::new());
+    let (mut known, mut work) = (HashMap::<String, Schedule>::new(), JoinSet::new());
     loop {
         let rest = upgrade(&core)?.fleet().lease_time() / 30;
         tokio::time::sleep(rest).await;
-        while let Some(Ok(id)) = work.try_join_next() {
-            last.insert(id, Some(Instant::now()));
+        while let Some(Ok((id, settled))) = work.try_join_next() {
+            known.insert(id, Schedule { last: Some(Instant::now()), settled });
         }
         let member = upgrade(&core)?;
-        let mut running = member.running_with_checkpoints();
-        let ids: HashSet<_> = running.iter().map(|sandbox| sandbox.id().to_owned()).collect();
-        last.retain(|id, since| ids.contains(id) || since.is_none());
-        ids.into_iter().for_each(|id| _ = last.entry(id).or_insert(Some(Instant::now())));
-        running.sort_by_key(|sandbox| last[sandbox.id()]);
-        for sandbox in running {
-            let since = last.get(sandbox.id()).copied().flatten();
-            if since.is_some_and(|it| Some(it.elapsed()) >= sandbox.checkpoint_period())
-                && work.len() < MOST_AT_ONCE
-            {
-                last.insert(sandbox.id().into(), None);
+        let mut all = member.with_checkpoints();
+        let ids: HashSet<_> = all.iter().map(|sandbox| sandbox.id().to_owned()).collect();
+        known.retain(|id, it| ids.contains(id) || it.last.is_none());
+        for id in ids {
+            known.entry(id).or_insert(Schedule { last: Some(Instant::now()), settled: None });
+        }
+        all.sort_by_key(|sandbox| known[sandbox.id()].last);
+        // A stale copy must not replace the checkpoint of the true one.
+        all.retain(|it| !member.publisher.moves.is_taken(it.id()));
+        for sandbox in all.into_iter().filter(|_| member.check_is_sole_owner().is_ok()) {
+            let Schedule { last, settled } = known.get_mut(sandbox.id())?;
+            let has_changed = match sandbox.info().state {
+                SandboxState::Paused => *settled != Some(sandbox.last_used()),
+                state => state == SandboxState::Running,
+            };
+            let is_due = last.is_some_and(|it| Some(it.elapsed()) >= sandbox.checkpoint_period());
+            if has_changed && is_due && work.len() < MOST_AT_ONCE {
+                *last = None;
                 work.spawn(member.clone().checkpoint(sandbox));
             }
         }
@@ -47,30 +59,48 @@ pub(super) async fn take_when_due(core: Weak<Core>) -> Option<()> {
 }
 
 pub(super) async fn stand_still_when_unsure(core: Weak<Core>) -> Option<()> {
-    let mut stilled: Vec<Sandbox> = Vec::new();
+    let (mut stilled, mut was_sure) = (HashMap::<_, (_, JoinHandle<()>)>::new(), false);
     loop {
         let rest = upgrade(&core)?.fleet().lease_time() / 30;
         tokio::time::sleep(rest).await;
         let member = upgrade(&core)?;
-        if member.check_is_sole_owner().is_err() {
-            let running = member.running_with_checkpoints();
-            let still = async |sandbox: &Sandbox| {
-                tracing::warn!(
-                    "sandbox {} is paused, since another worker may restore it",
-                    sandbox.id()
-                );
-                if let Err(error) = sandbox.pause().await {
-                    tracing::error!("sandbox {} is ended: {error}", sandbox.id());
-                    sandbox.kill();
-                }
-            };
-            join_all(running.iter().map(still).collect::<Vec<_>>()).await;
-            stilled.extend(running);
+        let is_sure = member.check_is_sole_owner().is_ok();
+        // At once, since a pause may have to wait for its turn, or fail.
+        if std::mem::replace(&mut was_sure, is_sure) != is_sure {
+            member.with_checkpoints().iter().for_each(Sandbox::apply_policy);
+        }
+        if is_sure {
+            // Those that were restored have been deleted by now.
+            for (_, (sandbox, pausing)) in stilled.drain() {
+                tokio::spawn(async move {
+                    let _ = pausing.await;
+                    resume_when_possible(sandbox, 6 * rest).await;
+                });
+            }
             continue;
         }
-        // Those that were restored have been deleted by now.
-        for sandbox in std::mem::take(&mut stilled) {
-            tokio::spawn(async move { sandbox.resume().await });
+        for sandbox in member.with_checkpoints() {
+            if sandbox.info().state == SandboxState::Running {
+                let entry = stilled.entry(sandbox.id().to_owned());
+                entry.or_insert_with(|| (sandbox.clone(), tokio::spawn(stand_still(sandbox))));
+            }
+        }
+    }
+}
+
+async fn stand_still(sandbox: Sandbox) {
+    tracing::warn!("sandbox {} is paused, since another worker may restore it", sandbox.id());
+    if let Err(error) = sandbox.pause().await {
+        tracing::warn!("sandbox {} runs on, with no callers or network: {error}", sandbox.id());
+    }
+}
+
+pub(super) async fn resume_when_possible(sandbox: Sandbox, rest: Duration) {
+    while let Err(error) = sandbox.resume().await {
+        match error.code() {
+            ErrorCode::Unavailable | ErrorCode::Overloaded => tokio::time::sleep(rest).await,
+            ErrorCode::SandboxNotFound => return,
+            _ => return tracing::warn!("sandbox {} stays paused: {error}", sandbox.id()),
         }
     }
 }
@@ -86,24 +116,23 @@ impl Member {
         }
     }
 
-    fn running_with_checkpoints(&self) -> Vec<Sandbox> {
+    fn with_checkpoints(&self) -> Vec<Sandbox> {
         let all = crate::lock(&self.core().sandboxes);
-        let chosen: Vec<_> =
-            all.values().filter(|it| it.checkpoint_period().is_some()).cloned().collect();
-        drop(all);
-        chosen.into_iter().filter(|it| it.info().state == SandboxState::Running).collect()
+        all.values().filter(|it| it.checkpoint_period().is_some()).cloned().collect()
     }
 
-    /// Returns the sandbox's id, once the checkpoint is durable or has failed.
-    async fn checkpoint(self, sandbox: Sandbox) -> String {
+    /// Returns the sandbox's id and [`Schedule::settled`], once the checkpoint is durable or has failed.
+    async fn checkpoint(self, sandbox: Sandbox) -> (String, Option<Duration>) {
         let (id, tag) = (sandbox.id(), checkpoint_tag(sandbox.id()));
+        let settled = (sandbox.info().state == SandboxState::Paused).then(|| sandbox.last_used());
         let take = async {
             sandbox.checkpoint().await?;
             self.tags.wait_durable(&tag).await
         };
-        if let (Err(error), Ok(_)) = (take.await, self.controller.sandbox(id)) {
+        let taken = take.await;
+        if let (Err(error), Ok(_)) = (&taken, self.controller.sandbox(id)) {
             tracing::warn!("sandbox {id} has no new checkpoint: {error}");
         }
-        id.into()
+        (id.into(), settled.filter(|_| taken.is_ok()))
     }
 }

@@ -11,13 +11,15 @@ use crate::controller::Core;
 const TAGS_PER_LEASE: usize = 2000;
 /// Listing a bucket costs money, and only a crash leaves strays.
 const ROUNDS_PER_SWEEP: u64 = 100;
+/// Each commit to a volume leaves garbage.
+const ROUNDS_PER_BLOCK_SWEEP: u64 = 20;
 
 pub(super) async fn serve(core: Weak<Core>) -> Option<()> {
     let (mut tags, mut rounds) = (0, 0);
     loop {
         let rest = upgrade(&core)?.fleet().lease_time() * (1 + tags / TAGS_PER_LEASE) as u32;
         tokio::time::sleep(rest).await;
-        let cleaned = upgrade(&core)?.clean(rounds % ROUNDS_PER_SWEEP == 0).await;
+        let cleaned = upgrade(&core)?.clean(rounds).await;
         let cleaned =
             cleaned.inspect_err(|error| tracing::warn!("snapshots were not collected: {error}"));
         (tags, rounds) = cleaned.ok().flatten().map_or((0, 0), |tags| (tags, rounds + 1));
@@ -26,7 +28,7 @@ pub(super) async fn serve(core: Weak<Core>) -> Option<()> {
 
 impl Member {
     /// Returns the number of tags, if it was this worker's turn. Two at once would do no harm.
-    async fn clean(&self, sweeps: bool) -> Result<Option<usize>, Error> {
+    async fn clean(&self, round: u64) -> Result<Option<usize>, Error> {
         let (scope, lease) = (self.scope(), self.fleet().lease());
         let key = scope.key("janitor", "worker");
         match scope.etcd().get::<String>(&key).await.map_err(super::of_etcd)? {
@@ -40,6 +42,11 @@ impl Member {
             }
         }
         self.tend_stranded().await?;
-        self.tags.collect(sweeps).await.map(Some)
+        let tags = self.tags.collect(round.is_multiple_of(ROUNDS_PER_SWEEP)).await?;
+        if let Err(error) = scope.collect_blocks(round.is_multiple_of(ROUNDS_PER_BLOCK_SWEEP)).await
+        {
+            tracing::warn!("volumes' blocks were not collected: {error}");
+        }
+        Ok(Some(tags))
     }
 }

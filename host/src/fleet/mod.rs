@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! etcd          who is a worker, where each sandbox runs, what each tag names
-//! object store  the files of snapshots
+//! object store  the files of snapshots, and the blocks of volumes
 //! data folder   this worker's sandboxes, and a cache of snapshots
 //! ```
 //!
@@ -24,6 +24,7 @@ mod settings;
 mod status;
 mod tags;
 mod turns;
+mod volumes;
 mod workspaces;
 
 use std::net::TcpListener;
@@ -45,10 +46,13 @@ pub use self::peers::{CERTIFICATE_NAME, TENANT_HEADER, Unanswered};
 pub use self::sandboxes::{Far, Whereabouts};
 pub use self::settings::Settings;
 pub use self::status::Status;
-pub(crate) use self::tags::{SharedTags, TagClaim};
+pub(crate) use self::tags::{Early, SharedTags, TagClaim};
+pub(crate) use self::volumes::Attachment;
+use self::volumes::BlockCache;
+pub use self::volumes::Volume;
 use crate::controller::Core;
 use crate::guest::random_bytes;
-use crate::{Config, Error, ErrorCode};
+use crate::{Config, Error, ErrorCode, blocking};
 
 const CHARTER: &str = "fleet";
 
@@ -66,7 +70,9 @@ struct Shared {
     long_leases: keys::LongLeases,
     uploads: tokio::sync::Semaphore,
     cores: Mutex<Vec<Weak<Core>>>,
-    cache_bytes: Option<u64>,
+    /// The bound on snapshots and `blocks` together.
+    cache_bytes: u64,
+    blocks: BlockCache,
     is_draining: AtomicBool,
     patience: Duration,
 }
@@ -94,8 +100,17 @@ impl Fleet {
         let bucket = Bucket::open(&settings.object_store).map_err(invalid)?;
         let (listener, address) = settings.listen(&etcd)?;
         let charter = Charter::agree(&etcd, &bucket).await?;
+        let members = Members::new(&settings, &config.data_dir, address).await?;
+        let half_of_the_disk = || {
+            let disk = rustix::fs::statvfs(&config.data_dir);
+            disk.map_or(u64::MAX, |disk| disk.f_blocks * disk.f_frsize / 2)
+        };
+        let cache_bytes =
+            settings.cache_mib.map_or_else(half_of_the_disk, |mib| mib.saturating_mul(1 << 20));
+        let folder = config.data_dir.join("blocks");
         let fleet = Self(Arc::new(Shared {
-            members: Members::new(&settings, &config.data_dir, address).await?,
+            members,
+            blocks: blocking(move || BlockCache::open(folder, cache_bytes / 4)).await,
             peers: peers::Peers::new(settings.tls, patience),
             etcd,
             bucket,
@@ -105,7 +120,7 @@ impl Fleet {
             uploads: tokio::sync::Semaphore::new(2),
             cores: Mutex::default(),
             is_draining: false.into(),
-            cache_bytes: settings.cache_mib.map(|mib| mib.saturating_mul(1 << 20)),
+            cache_bytes,
             patience,
         }));
         fleet.take_part().await?;

@@ -11,6 +11,7 @@ use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use warmfork_etcd::{Entry, Revision};
 
+use super::checkpoints::resume_when_possible;
 use super::sandboxes::Record;
 use super::{Member, members, unavailable};
 use crate::network::KeptCredential;
@@ -61,7 +62,7 @@ impl Member {
             from,
             revision,
             is_loss: true,
-            resumes: true,
+            resumes: !entry.value.is_paused(),
             luggage,
             credentials: Vec::new(),
         };
@@ -123,7 +124,8 @@ impl Member {
                 core.journal.note(EventKind::SandboxRestored, &id);
             }
             if resumes && let Err(error) = sandbox.resume().await {
-                tracing::warn!("sandbox {id} has arrived, and stays paused: {error}");
+                tracing::warn!("sandbox {id} has arrived, and is paused for now: {error}");
+                tokio::spawn(resume_when_possible(sandbox, member.fleet().lease_time() / 5));
             }
             core.deadlines.notify_one();
             Ok(())
@@ -179,9 +181,11 @@ impl Member {
             )));
         }
         let _turn = self.publisher.moves.take(id).await;
+        sandbox.set_leaving(true);
         let resumes = sandbox.info().state == SandboxState::Running;
-        sandbox.pause().await?;
+        sandbox.pause().await.inspect_err(|_| sandbox.set_leaving(false))?;
         let send = async {
+            sandbox.flush_volumes().await?;
             sandbox.checkpoint().await?;
             let (from, revision) = (self.fleet().name().into(), self.offer_record(sandbox).await?);
             let (luggage, credentials) = (sandbox.luggage(), sandbox.credentials());
@@ -204,6 +208,7 @@ impl Member {
         if has_left {
             return Ok(());
         }
+        sandbox.set_leaving(false);
         if resumes {
             sandbox.resume().await?;
         }

@@ -12,7 +12,8 @@ use super::{Member, Worker};
 use crate::guest::random_bytes;
 use crate::{Error, ErrorCode, Rung};
 
-const DRAINING: &str = "it is draining";
+/// Ends a refusal that may pass.
+const FOR_NOW: &str = ", for now";
 
 /// A snapshot to be forked.
 #[derive(Serialize, Deserialize)]
@@ -114,11 +115,11 @@ impl Member {
         let (core, Wanted { tag, summary, files, child_bytes }) = (self.core(), wanted);
         let check = async {
             if self.fleet().0.is_draining.load(Ordering::Relaxed) {
-                return Err(DRAINING.into());
+                return Err(format!("it is draining{FOR_NOW}"));
             }
             core.check_floor(Rung::of(&summary.machine), None)
                 .map_err(|error| error.to_string())?;
-            core.check_disk().map_err(|error| error.to_string())?;
+            core.check_disk().map_err(|error| format!("{error}{FOR_NOW}"))?;
             core.check_runs_here(tag, summary).await
         };
         let room = core.room(*child_bytes);
@@ -142,7 +143,7 @@ impl Plan {
     /// Why waiting would be of no use, if so.
     pub fn hopeless(&self, tag: &str) -> Option<Error> {
         let refuses = |it: &Share| {
-            it.has_answered && it.offer.refusal.as_ref().is_some_and(|why| why != DRAINING)
+            it.has_answered && it.offer.refusal.as_ref().is_some_and(|why| !why.ends_with(FOR_NOW))
         };
         let all_refuse = self.shares.iter().all(refuses);
         (self.is_exhaustive && all_refuse).then(|| {

@@ -44,10 +44,11 @@ impl Fleet {
         lock(&self.0.cores).iter().filter_map(upgrade).collect()
     }
 
-    /// What the snapshots of all its tenants take of this worker's disk.
+    /// What the snapshots and volumes of all its tenants take of this worker's disk.
     pub(super) async fn stored_bytes(&self) -> u64 {
         let members = self.members();
-        blocking(move || members.iter().map(|it| it.core().snapshots.stored_bytes()).sum()).await
+        let snapshots = move || members.iter().map(|it| it.core().snapshots.stored_bytes()).sum();
+        blocking::<u64>(snapshots).await + self.0.blocks.bytes()
     }
 }
 

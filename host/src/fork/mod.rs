@@ -15,6 +15,7 @@ use warmfork_snapshots::Snapshot;
 
 use crate::admission::Ticket;
 use crate::controller::Core;
+use crate::fleet::Early;
 use crate::guest::{Identity, Waking};
 use crate::namespaces::{Parent, Purpose};
 use crate::sandbox::Live;
@@ -42,12 +43,22 @@ impl Controller {
     pub async fn fork(&self, mut fork: Fork) -> Result<Vec<Sandbox>, Error> {
         fork.check()?;
         let (core, started) = (&self.0, Instant::now());
-        if fork.checkpoint_period.is_some() && core.publisher.is_none() {
-            return Err(Error::invalid(
-                "checkpoint_secs needs a fleet: see `warmfork serve --cluster`",
-            ));
+        for (is_asked, what) in [
+            (fork.checkpoint_period.is_some(), "checkpoint_secs"),
+            (!fork.volumes.is_empty(), "a volume"),
+        ] {
+            if is_asked && core.publisher.is_none() {
+                return Err(Error::invalid(format!(
+                    "{what} needs a fleet: see `warmfork serve --cluster`"
+                )));
+            }
         }
-        let snapshot = core.snapshot_to_fork(&fork).await?;
+        // Held until its children are.
+        let early = core.bring_early(&fork).await?;
+        let snapshot = match &early {
+            Some(early) => core.check_may_fork(&fork, early.snapshot.clone()).await?,
+            None => core.snapshot_to_fork(&fork).await?,
+        };
         let rung = Rung::of(&snapshot.summary.machine);
         let mut stopwatch = core.timings.fork(rung, started);
         stopwatch.lap("open");
@@ -177,7 +188,23 @@ async fn hand_over(mut pooled: Newborn, env: &BTreeMap<String, String>) -> Resul
 impl Core {
     /// Loads the snapshot, once it is known that it may be forked here.
     pub async fn snapshot_to_fork(self: &Arc<Self>, fork: &Fork) -> Result<Arc<Snapshot>, Error> {
-        let snapshot = self.snapshots.load(&fork.tag).await?;
+        self.check_may_fork(fork, self.snapshots.load(&fork.tag).await?).await
+    }
+
+    /// In a fleet, the snapshot of a microVM that this worker lacks, if it can be forked already.
+    async fn bring_early(&self, fork: &Fork) -> Result<Option<Arc<Early>>, Error> {
+        let (Some(shared), Ok(host)) = (self.snapshots.shared_for(&fork.tag)?, self.microvm())
+        else {
+            return Ok(None);
+        };
+        shared.bring_early((&fork.tag, fork.count), |machine| host.can_start_early(machine)).await
+    }
+
+    async fn check_may_fork(
+        self: &Arc<Self>,
+        fork: &Fork,
+        snapshot: Arc<Snapshot>,
+    ) -> Result<Arc<Snapshot>, Error> {
         if !fork.is_approved {
             self.approvals.check(&fork.tag, &snapshot.summary)?;
         }

@@ -8,7 +8,7 @@ use warmfork_snapshots::Snapshot;
 use crate::error::check_range;
 use crate::execution::MAX_TIMEOUT;
 use crate::launch::check_env;
-use crate::sandbox::{Heritage, MAX_PORTS, Terms, can_name_namespace};
+use crate::sandbox::{Heritage, MAX_PORTS, Mount, Terms, can_name_namespace};
 use crate::{Error, ErrorCode, Isolation, Network, Resources, Rung, Update};
 
 /// Below this a monitor and a guest kernel leave nothing for code.
@@ -34,6 +34,7 @@ pub struct Fork {
     pub(crate) receipt: Option<String>,
     pub(super) queue_time: Option<Duration>,
     pub(super) checkpoint_period: Option<Duration>,
+    pub(super) volumes: Vec<Mount>,
     /// It continues a workspace whose own snapshot is approved.
     pub(crate) is_approved: bool,
 }
@@ -60,6 +61,7 @@ impl Fork {
             receipt: None,
             queue_time: None,
             checkpoint_period: None,
+            volumes: Vec::new(),
         }
     }
 
@@ -88,6 +90,12 @@ impl Fork {
     /// In a fleet, has each stored this often, so that another worker can take it up if its own is lost.
     pub fn checkpoint_every(self, period: Duration) -> Self {
         Self { checkpoint_period: Some(period), ..self }
+    }
+
+    /// In a fleet, mounts that volume at `path` in the one microVM that this makes.
+    pub fn volume(mut self, name: impl Into<String>, path: impl Into<String>) -> Self {
+        self.volumes.push(Mount { name: name.into(), path: path.into() });
+        self
     }
 
     /// Leaves Python's and numpy's global generators as the snapshot had them, to repeat a run.
@@ -166,6 +174,12 @@ impl Fork {
         let period = self.checkpoint_period.map_or(1, |period| period.as_secs());
         check_range("checkpoint_secs", period, 1..=MAX_TIMEOUT.as_secs())?;
         check_env(&self.env)?;
+        Mount::check_all(&self.volumes)?;
+        if self.count > 1 && !self.volumes.is_empty() {
+            return Err(Error::invalid(
+                "a volume has one sandbox at a time: fork it for each of the others",
+            ));
+        }
         for (name, mib) in
             [("memory_limit_mib", self.memory_limit_mib), ("memory_mib", self.memory_mib)]
         {
@@ -184,6 +198,7 @@ impl Fork {
             (self.vcpus.is_some(), "vcpus"),
             (self.marks.idle_pause.is_some(), "pausing when idle"),
             (self.checkpoint_period.is_some(), "a checkpoint"),
+            (!self.volumes.is_empty(), "a volume"),
         ] {
             if is_asked && rung != Rung::MicroVm {
                 let message = format!("{what} needs a microVM, and {tag} is of the {rung} rung");
@@ -224,6 +239,7 @@ impl Fork {
         }
         let Self { names_namespace, checkpoint_period, .. } = *self;
         let mut terms = Terms { heritage, names_namespace, checkpoint_period, ..Terms::default() };
+        terms.volumes = self.volumes.clone();
         terms.marks.labels = self.marks.labels.clone().unwrap_or_default();
         Ok(terms)
     }

@@ -3,10 +3,12 @@
 mod agent;
 mod enclosure;
 mod service;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 pub(crate) use agent::{CallError, Replies};
@@ -16,7 +18,8 @@ use futures_util::stream::FuturesUnordered;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 pub(crate) use service::failure_of;
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::{Mutex, oneshot, watch};
+use tokio::task::AbortHandle;
 use warmfork_layers::Runs;
 use warmfork_net::Network;
 use warmfork_protocol::{Renewal, Reply, Request, Response, Status, Stream as AgentStream};
@@ -75,6 +78,12 @@ pub(crate) struct Guest {
     pub capturing: Mutex<Duration>,
     /// How long the agent may take over something that it does at once.
     pub patience: Duration,
+    /// False from a capture until the thaw. After its last, a guest must change no volume.
+    pub volumes_are_open: watch::Sender<bool>,
+    /// By slot.
+    volume_servers: std::sync::Mutex<BTreeMap<u8, AbortHandle>>,
+    /// It grows for as long as it waits for a part of its snapshot that does not come.
+    pub stalls: Arc<AtomicU64>,
 }
 
 impl Guest {
@@ -82,7 +91,18 @@ impl Guest {
     pub fn attach(enclosure: Enclosure, config: &Config) -> (Self, oneshot::Receiver<()>) {
         let patience = config.limit(5);
         let (agent, connected) = Agent::start(enclosure.clone(), patience);
-        (Self { enclosure, agent, capturing: Mutex::default(), patience }, connected)
+        let volumes_are_open = watch::Sender::new(true);
+        let (capturing, volume_servers, stalls) = Default::default();
+        let guest = Self {
+            enclosure,
+            agent,
+            capturing,
+            patience,
+            volumes_are_open,
+            volume_servers,
+            stalls,
+        };
+        (guest, connected)
     }
 
     /// Connects to the agent of a guest that has booted or been restored, and wakes it. If that
@@ -200,6 +220,10 @@ impl Guest {
         Ok(bridge.iter().fold(execution, |execution, bridge| bridge.complete(execution)))
     }
 
+    pub fn stalls(&self) -> u64 {
+        self.stalls.load(Ordering::Relaxed)
+    }
+
     /// Whether its pages are fetched as it needs them.
     pub fn is_paged(&self) -> bool {
         self.enclosure.vm().is_some_and(|vm| vm.pager().is_some())
@@ -212,6 +236,7 @@ impl Guest {
 
     /// The guest's clock may have stood still too. It is thawed whatever becomes of that.
     pub async fn thaw(&self) -> Result<(), CallError> {
+        self.volumes_are_open.send_replace(true);
         let clock = self.set_clock().await;
         clock.and(self.command(Request::Thaw, self.patience).await)
     }
@@ -314,7 +339,7 @@ impl Guest {
         }
     }
 
-    /// Like [`Self::within`], but the time that captures take does not count.
+    /// Like [`Self::within`], but the time that captures take does not count, and a stall starts it anew.
     pub async fn within_running_time<T>(
         &self,
         limit: Duration,
@@ -323,9 +348,13 @@ impl Guest {
         let expired = async {
             let (mut counted, mut remaining) = (*self.capturing.lock().await, limit);
             while !remaining.is_zero() {
+                let stalls = self.stalls();
                 tokio::time::sleep(remaining).await;
                 let total = *self.capturing.lock().await;
                 remaining = total - std::mem::replace(&mut counted, total);
+                if self.stalls() != stalls {
+                    remaining = limit;
+                }
             }
         };
         tokio::select! {

@@ -4,12 +4,14 @@
 //! copy ahead ──▶ freeze user code ──▶ pause, resume ──▶ thaw ──▶ copy the rest ──▶ tag
 //! ```
 
+use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use warmfork_protocol::Request;
 use warmfork_snapshots::{Base, Captured, Change, Machine, Naming, Origin, Snapshot};
 use warmfork_vmm::{Targets, Vm};
 
+use crate::fleet::Early;
 use crate::guest::{CallError, Guest};
 use crate::{BranchMode, Sandbox, Snapshots, step};
 
@@ -27,6 +29,8 @@ pub(crate) struct Capture {
     pub stages: Vec<String>,
     /// Unless the capture fails, no user code runs after its instant.
     pub is_last: bool,
+    /// The download that must end before anything is laid over the base.
+    pub early: Option<Arc<Early>>,
 }
 
 impl Guest {
@@ -38,6 +42,9 @@ impl Guest {
         capture: Capture,
         on_instant: impl FnOnce(&Origin),
     ) -> Result<Snapshot, CallError> {
+        if let Some(early) = &capture.early {
+            early.await_whole().await.map_err(CallError::Host)?;
+        }
         let is_last = capture.is_last;
         let stored = self.store(snapshots, capture, on_instant).await;
         if stored.is_err() && is_last {
@@ -57,7 +64,9 @@ impl Guest {
     async fn store(
         &self,
         snapshots: &Snapshots,
-        Capture { naming, base, machine, source, is_measured, note, heritage, stages, is_last }: Capture,
+        Capture {
+            naming, base, machine, source, is_measured, note, heritage, stages, is_last, ..
+        }: Capture,
         on_instant: impl FnOnce(&Origin),
     ) -> Result<Snapshot, CallError> {
         let (started, memory_bytes) = (Instant::now(), u64::from(machine.memory_mib) << 20);
@@ -122,6 +131,7 @@ impl Guest {
         let save = async {
             self.command(Request::Freeze, self.patience).await?;
             step("capture.frozen");
+            self.volumes_are_open.send_replace(false);
             let _suspended = self.agent.suspend().await;
             self.monitor_step(self.vm()?.save()).await
         };

@@ -11,15 +11,19 @@ use warmfork_vmm::kvm::{CpuProfile, Kvm};
 use warmfork_vmm::{Builtin, Firecracker};
 
 use super::MONITOR;
-use crate::{Config, Engine, Error, ErrorCode, Rung, blocking};
+use super::kept::{KEPT_PREFIX, Kept};
+use crate::{Config, CpuBaseline, Engine, Error, ErrorCode, Rung, blocking};
+
+type Chosen = (Engine, Arc<dyn warmfork_vmm::Engine>);
 
 pub(crate) struct MicroVmHost {
     config: Config,
     kvm: Arc<Kvm>,
     pub jailer: Arc<Jailer>,
-    builtin: Builtin,
+    builtin: Arc<Builtin>,
     /// Looked for on first use, so that it can be installed while a daemon runs.
-    firecracker: OnceCell<Firecracker>,
+    firecracker: OnceCell<Arc<Firecracker>>,
+    kept: Kept,
     /// Starts queue here, so that a large fork neither starves running guests nor times out.
     pub starts: Semaphore,
 }
@@ -32,10 +36,11 @@ impl MicroVmHost {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Ok(Self {
             config: config.clone(),
-            builtin: Builtin::new(jailer.clone(), kvm.clone()),
+            builtin: Builtin::new(jailer.clone(), kvm.clone()).into(),
             kvm,
             jailer,
             firecracker: OnceCell::new(),
+            kept: Kept::default(),
             starts: Semaphore::new(4 * cores),
         })
     }
@@ -56,30 +61,42 @@ impl MicroVmHost {
         }
     }
 
-    pub async fn engine(&self, engine: Engine) -> Result<&dyn warmfork_vmm::Engine, Error> {
+    /// The one for new snapshots.
+    pub async fn engine(&self, engine: Engine) -> Result<Arc<dyn warmfork_vmm::Engine>, Error> {
         if engine == Engine::Builtin {
-            return Ok(&self.builtin);
+            return Ok(self.builtin.clone());
         }
         let open = || async {
             let config = self.config.clone();
             let binary = blocking(move || find_firecracker(&config)).await?;
-            if !binary.has_seccomp_policy {
-                tracing::warn!("{}", no_policy_warning(&binary));
-            }
-            if let Some(weakness) = &self.jailer.confinement().fuse {
-                tracing::warn!("{}. Fix: {}", weakness.detail, weakness.fix);
-            }
-            Ok::<_, Error>(Firecracker::new(self.jailer.clone(), binary))
+            Ok::<_, Error>(self.open_firecracker(binary).into())
         };
-        Ok(self.firecracker.get_or_try_init(open).await?)
+        Ok(self.firecracker.get_or_try_init(open).await?.clone())
+    }
+
+    fn open_firecracker(&self, binary: Binary) -> Firecracker {
+        if !binary.has_seccomp_policy {
+            tracing::warn!("{}", no_policy_warning(&binary));
+        }
+        if let Some(weakness) = &self.jailer.confinement().fuse {
+            tracing::warn!("{}. Fix: {}", weakness.detail, weakness.fix);
+        }
+        Firecracker::new(self.jailer.clone(), self.kvm.clone(), binary)
+    }
+
+    /// Whether both its memory and its disk can be read as the guest needs them.
+    pub fn can_start_early(&self, machine: &Machine) -> bool {
+        let has_fuse = self.jailer.confinement().fuse.is_none();
+        machine.engine.parse().is_ok_and(|engine: Engine| engine == Engine::Builtin || has_fuse)
+            && warmfork_vmm::userfaultfd_weakness().is_none()
     }
 
     /// The engine that `snapshot` runs on, once all that it needs is known to be here.
-    pub async fn engine_for(&self, snapshot: &Snapshot) -> Result<Engine, Error> {
+    pub async fn engine_for(&self, snapshot: &Snapshot) -> Result<Chosen, Error> {
         self.check_machine(&snapshot.tag, &snapshot.summary.machine).await
     }
 
-    pub async fn check_machine(&self, tag: &str, machine: &Machine) -> Result<Engine, Error> {
+    pub async fn check_machine(&self, tag: &str, machine: &Machine) -> Result<Chosen, Error> {
         let refuse = |reason: String| {
             let message = format!("snapshot {tag} cannot run on this host: {reason}");
             Error::new(ErrorCode::SnapshotIncompatible, message)
@@ -91,14 +108,28 @@ impl MicroVmHost {
         }
         let kind: Engine =
             machine.engine.parse().map_err(|error: Error| refuse(error.to_string()))?;
-        self.engine(kind).await?.check_version(&machine.engine_version).map_err(refuse)?;
+        let (mut engine, version) = (self.engine(kind).await?, &machine.engine_version);
+        if let Err(reason) = engine.check_version(version) {
+            let (folder, open) = (self.config.programs(), |binary| self.open_firecracker(binary));
+            engine = match kind {
+                Engine::Builtin => return Err(refuse(reason)),
+                Engine::Firecracker => {
+                    self.kept.find(&folder, version, open).await.ok_or_else(|| {
+                        refuse(format!(
+                            "{reason}. Fix: keep that release as {}/{KEPT_PREFIX}{version}",
+                            folder.display()
+                        ))
+                    })?
+                }
+            };
+        }
         if machine.agent_protocol != warmfork_protocol::VERSION {
             return Err(refuse(format!("its agent speaks protocol {}", machine.agent_protocol)));
         }
         let Cpu { vendor, features, tsc_khz } = machine.cpu.clone();
         let needed = CpuProfile { vendor, features, tsc_khz, can_scale_tsc: false };
         self.kvm.cpu.can_run(&needed).map_err(refuse)?;
-        Ok(kind)
+        Ok((kind, engine))
     }
 
     /// The record of a guest that this host boots.
@@ -106,8 +137,13 @@ impl MicroVmHost {
         &self,
         engine: Engine,
         (vcpus, memory_mib): (u8, u32),
+        baseline: Option<CpuBaseline>,
     ) -> Result<Machine, Error> {
-        let CpuProfile { vendor, features, tsc_khz, .. } = self.kvm.cpu.clone();
+        let CpuProfile { vendor, mut features, tsc_khz, .. } = self.kvm.cpu.clone();
+        if let Some(level) = baseline {
+            let refuse = |reason| Error::invalid(format!("this host is below {level}: {reason}"));
+            features = self.kvm.cpu.baseline(level as u8).map_err(refuse)?;
+        }
         Ok(Machine {
             engine: engine.to_string(),
             engine_version: self.engine(engine).await?.version(),

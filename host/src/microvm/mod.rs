@@ -2,9 +2,11 @@
 
 mod capture;
 mod host;
+mod kept;
 
 pub(crate) use capture::Capture;
 pub(crate) use host::{MicroVmHost, find_firecracker, no_policy_warning};
+pub(crate) use kept::KEPT_PREFIX;
 
 #[cfg(target_arch = "x86_64")]
 const MONITOR: &[u8] = include_bytes!(env!("WARMFORK_MONITOR_PATH"));

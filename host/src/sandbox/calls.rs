@@ -9,7 +9,7 @@ use warmfork_protocol::{Reply, Request};
 use super::{GuestStatus, Live, Sandbox};
 use crate::callback::Bridge;
 use crate::execution::Listener;
-use crate::{Error, ErrorCode, Eval, Exec, Execution, Language, Limits, lock};
+use crate::{Error, ErrorCode, Eval, Exec, Execution, Language, Limits, Outcome, lock};
 
 pub(super) const MAX_CALLS_IN_FLIGHT: usize = 256;
 
@@ -89,6 +89,7 @@ impl Sandbox {
                 );
                 Error::new(ErrorCode::TooManyCalls, message)
             })?;
+        self.check_may_act()?;
         // Ahead of the gate, behind which an idle pause looks at this.
         lock(&self.0.state).visits += 1;
         let presence = Presence { sandbox: self.clone(), _slot: slot };
@@ -123,7 +124,15 @@ impl Sandbox {
         let visit = self.call().await?;
         let live = &visit.live;
         let limits = limits.for_agent(live.guest.patience / 5)?;
+        let stalls = live.guest.stalls();
         let execution = live.guest.run(request(limits), limits.timeout, listener, bridge).await;
+        if live.guest.stalls() != stalls
+            && execution.as_ref().is_ok_and(|it| it.outcome == Outcome::TimedOut)
+        {
+            let message =
+                format!("sandbox {} ran out of time while it waited for its snapshot", self.id());
+            return Err(Error::new(ErrorCode::Unavailable, message));
+        }
         if let Some(core) = self.0.core.upgrade() {
             live.record_working_set(&core.snapshots);
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use warmfork_vmm::jail::Cause;
 
-use super::{Phase, Restoration, Sandbox, can_name_namespace};
+use super::{Mount, Phase, Restoration, Sandbox, can_name_namespace};
 use crate::{Engine, NetworkInfo, Resources, lock};
 
 /// What is known of a sandbox without asking it.
@@ -61,6 +61,8 @@ pub struct SandboxInfo {
     pub checkpoint_period: Option<Duration>,
     /// The last time that it went back to its checkpoint.
     pub restoration: Option<Restoration>,
+    /// Its [volumes](crate::Fork::volume).
+    pub volumes: Vec<Mount>,
     /// Something that was asked for and holds only in part.
     pub warning: Option<String>,
 }
@@ -134,6 +136,7 @@ impl Sandbox {
                 .and_then(|core| Some(core.config.fleet.as_ref()?.name().into())),
             checkpoint_period: terms.checkpoint_period,
             restoration: terms.restoration.clone(),
+            volumes: terms.volumes.clone(),
             warning: unenforced
                 .then(|| {
                     "the memory limit holds only inside the guest: see `warmfork doctor`".into()

@@ -2,17 +2,21 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use warmfork_snapshots::{Base, Naming, Snapshot};
+use warmfork_snapshots::{Base, Layered, Naming, Snapshot};
 use warmfork_vmm::jail::{Cause, JailSpec};
 use warmfork_vmm::{Memory, Restore};
 
 use super::{Heritage, Sandbox};
 use crate::controller::Core;
+use crate::fleet::Early;
 use crate::guest::{CallError, Enclosure, Guest, Identity, Waking};
 use crate::microvm::Capture;
 use crate::{BranchMode, Engine, Error, ErrorCode, Rung, Snapshots, lock};
+
+/// For a page server that may have to wait for the object store.
+const ENDLESS: Duration = Duration::from_secs(365 * 86_400);
 
 pub(crate) struct Live {
     pub guest: Guest,
@@ -25,6 +29,8 @@ pub(crate) struct Live {
     /// The snapshot that it was restored from.
     snapshot_id: String,
     lacks_working_set: AtomicBool,
+    /// If it started before its download ended.
+    pub(super) early: Option<Arc<Early>>,
     _memory: Option<Arc<Memory>>,
 }
 
@@ -38,14 +44,23 @@ impl Core {
         waking: Waking,
     ) -> Result<Live, Error> {
         let host = self.microvm()?;
-        let (engine, contents) = (host.engine_for(snapshot).await?, &snapshot.contents);
-        let memory = self.snapshots.memory_of(snapshot, engine);
+        let ((engine, monitor), contents) = (host.engine_for(snapshot).await?, &snapshot.contents);
+        let early = self.snapshots.shared.as_ref().and_then(|shared| shared.early_of(snapshot));
+        let stack_of = |layered: &Layered| {
+            let stack =
+                early.as_ref().map_or_else(|| Ok(layered.stack()), |it| it.stack_of(layered));
+            stack.map_err(|error| Error::new(ErrorCode::Internal, error.to_string()))
+        };
+        let (memory, patience) = match stack_of(&contents.memory)? {
+            stack if stack.is_supplied() => (Memory::new(stack, None).into(), ENDLESS),
+            _ => (self.snapshots.memory_of(snapshot, engine), self.config.limit(5)),
+        };
         let restore = Restore {
             state: contents.state.file().clone(),
             memory: memory.clone(),
-            disk: contents.disk.stack(),
+            disk: stack_of(&contents.disk)?,
             working_set: contents.working_set.as_ref().map(|pages| pages.file().clone()),
-            patience: self.config.limit(5),
+            patience,
         };
         let failure = |code, reason: String| match waking {
             Waking::Renewed => Error::new(code, format!("cannot fork {}: {reason}", snapshot.tag)),
@@ -54,8 +69,7 @@ impl Core {
             }
         };
         let jail = JailSpec { name: jail_name, memory_limit_bytes: identity.memory_limit_bytes };
-        let (started, restored) =
-            (Instant::now(), host.engine(engine).await?.restore(jail, restore));
+        let (started, restored) = (Instant::now(), monitor.restore(jail, restore));
         let vm = tokio::time::timeout(self.config.limit(30), restored)
             .await
             .map_err(|_| failure(ErrorCode::Internal, "the monitor did not start in time".into()))?
@@ -63,7 +77,7 @@ impl Core {
             .map_err(|error| failure(error.code(), error.to_string()))?;
         let restored_after = started.elapsed();
         crate::step("create.restored");
-        let guest = Guest::greet(Enclosure::Vm(vm.into()), identity, waking, &self.config)
+        let mut guest = Guest::greet(Enclosure::Vm(vm.into()), identity, waking, &self.config)
             .await
             .map_err(|error| {
                 let code = match &error {
@@ -78,13 +92,18 @@ impl Core {
                 };
                 failure(code, format!("renewing the child failed: {error}"))
             })?;
+        if let Some(early) = &early {
+            guest.stalls = early.stalls.clone();
+        }
         let (id, renewed_after) = (&identity.id, started.elapsed());
         let stopwatch = self.timings.fork(Rung::MicroVm, started);
         stopwatch.record("restore", restored_after);
         stopwatch.record("renew", renewed_after - restored_after);
         tracing::debug!("{id}: restored after {restored_after:?}, renewed after {renewed_after:?}");
+        let is_compressed = guest.is_paged() && !contents.memory.map.is_plain();
         Ok(Live {
-            lacks_working_set: (guest.is_paged() && contents.working_set.is_none()).into(),
+            lacks_working_set: (is_compressed && contents.working_set.is_none()).into(),
+            early,
             _memory: Some(memory),
             ..Live::new(guest, Some(engine), snapshot)
         })
@@ -100,6 +119,7 @@ impl Live {
             interruption: OnceLock::new(),
             snapshot_id: snapshot.summary.id.clone(),
             lacks_working_set: false.into(),
+            early: None,
             _memory: None,
         }
     }
@@ -116,6 +136,7 @@ impl Live {
             heritage: (heritage != Heritage::default()).then(|| serde_json::json!(heritage)),
             stages: Vec::new(),
             is_last: false,
+            early: self.early.clone(),
         }
     }
 

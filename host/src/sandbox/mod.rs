@@ -23,6 +23,7 @@ mod terms;
 mod transitions;
 mod travel;
 mod usage;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -48,8 +49,10 @@ pub(crate) use self::terms::{Heritage, Terms};
 pub use self::travel::Restoration;
 pub(crate) use self::travel::{CHECKPOINT_PREFIX, Luggage, checkpoint_tag};
 pub use self::usage::Usage;
+pub use self::volumes::Mount;
 use crate::controller::Core;
 use crate::custody::Share;
+use crate::fleet::Attachment;
 use crate::fork::Newborn;
 use crate::guest::{CallError, Identity};
 use crate::tenants::Charge;
@@ -73,9 +76,12 @@ struct Child {
     connections: Arc<Semaphore>,
     /// Taken before `state`.
     ports: Mutex<BTreeMap<u16, ports::Exposure>>,
+    /// By name, once a guest of this controller's has had them.
+    volumes: Mutex<BTreeMap<String, Arc<Attachment>>>,
     is_deleted: watch::Sender<bool>,
     /// Its controller has shut down.
     is_abandoned: AtomicBool,
+    is_leaving: AtomicBool,
     /// Given back at its deletion, however long its handles last.
     charge: Mutex<Option<Charge>>,
 }
@@ -192,8 +198,10 @@ impl Sandbox {
             calls: Semaphore::new(calls::MAX_CALLS_IN_FLIGHT).into(),
             connections: Semaphore::new(ports::MAX_CONNECTIONS).into(),
             ports: Mutex::default(),
+            volumes: Mutex::default(),
             is_deleted: watch::Sender::new(false),
             is_abandoned: false.into(),
+            is_leaving: false.into(),
             charge: Some(charge).into(),
         }))
     }
@@ -258,7 +266,11 @@ impl Sandbox {
 
     async fn end(&self) -> Option<Phase> {
         let old = self.enter(Phase::Deleted);
-        let guest = if let Some(Phase::Live(live)) = &old { Some(&live.guest) } else { None };
+        let live = if let Some(Phase::Live(live)) = &old { Some(live) } else { None };
+        if let Some(live) = live.filter(|live| live.guest.enclosure.stop().is_none()) {
+            self.write_back_if_possible(live).await;
+        }
+        let guest = live.map(|live| &live.guest);
         guest.inspect(|guest| guest.enclosure.kill());
         crate::step("delete.killed");
         if let Ok(core) = self.core() {
@@ -279,6 +291,7 @@ impl Sandbox {
         for exposure in ports.into_values() {
             exposure.close().await;
         }
+        self.release_volumes().await;
         lock(&self.0.charge).take();
         self.0.is_deleted.send_replace(true);
     }

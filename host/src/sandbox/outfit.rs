@@ -1,4 +1,4 @@
-//! Giving each guest of a sandbox its limits and its network.
+//! Giving each guest of a sandbox its limits, its volumes and its network.
 
 use std::sync::Arc;
 
@@ -57,12 +57,16 @@ impl Sandbox {
         let mut state = lock(&self.0.state);
         (state.terms.heritage.egress, state.uplink.credentials) =
             (egress, credentials.unwrap_or_default());
-        let uplink = state.uplink.network.clone();
         drop(state);
-        if let Some(uplink) = uplink {
-            uplink.set_policy(self.granted().and_then(|it| it.policy().ok()).unwrap_or_default());
-        }
+        self.apply_policy();
         old
+    }
+
+    /// What it is granted; or nothing, while it may not act.
+    pub(crate) fn apply_policy(&self) {
+        let Some(uplink) = lock(&self.0.state).uplink.network.clone() else { return };
+        let granted = self.granted().filter(|_| self.check_may_act().is_ok());
+        uplink.set_policy(granted.and_then(|it| it.policy().ok()).unwrap_or_default());
     }
 
     pub(super) fn granted(&self) -> Option<Network> {
@@ -87,6 +91,7 @@ impl Sandbox {
     ) -> Result<(), Error> {
         let resources = lock(&self.0.state).terms.heritage.resources;
         resources.impose(&live.guest, waking).await.map_err(|error| self.explain(live, error))?;
+        self.mount_volumes(live, waking).await?;
         self.connect(core, live, Some(waking)).await
     }
 
@@ -104,6 +109,9 @@ impl Sandbox {
             Some(network) => network,
             None => core.take_network(&granted).await?,
         };
+        if self.check_may_act().is_err() {
+            network.set_policy(Default::default());
+        }
         let work = async {
             if is_new {
                 let answers = std::mem::take(&mut lock(&self.0.state).terms.heritage.answers);
@@ -132,6 +140,10 @@ impl Sandbox {
                 Some(network.publish(&name).map(|()| name).map_err(|error| error.to_string()));
         }
         state.uplink.network = Some(network);
+        drop(state);
+        if self.checkpoint_period().is_some() {
+            self.apply_policy();
+        }
         Ok(())
     }
 }

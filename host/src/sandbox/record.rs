@@ -127,6 +127,11 @@ impl Sandbox {
     /// Waits for its branch or change of VM, and lets no other begin.
     pub(crate) async fn hold_still(&self) {
         std::mem::forget(self.0.turn.lock().await);
+        // No successor could go on with its download.
+        if let Some(early) = self.live().ok().and_then(|live| live.early.clone()) {
+            let _ = early.await_whole().await;
+        }
+        self.hold_volumes_still().await;
     }
 
     /// One that cannot run on is listed as lost, with the reason. Call [`Self::wake_adopted`] next.
@@ -193,6 +198,9 @@ impl Sandbox {
             let wake = async {
                 let live = sandbox.live()?;
                 let thawed = if live.engine.is_some() { live.guest.thaw().await } else { Ok(()) };
+                if !sandbox.mounts().is_empty() {
+                    sandbox.mount_adopted_volumes(live.clone());
+                }
                 sandbox.connect(&core, &live, Some(Waking::Unchanged)).await?;
                 thawed.map_err(|error| sandbox.explain(&live, error))
             };

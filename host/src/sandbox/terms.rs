@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use warmfork_protocol::{Reply, Request};
 use warmfork_snapshots::Snapshot;
 
-use super::{Phase, Restoration, Sandbox};
+use super::{Mount, Phase, Restoration, Sandbox};
 use crate::controller::Core;
 use crate::labels::Marks;
 use crate::network::Egress;
@@ -26,6 +26,8 @@ pub(crate) struct Terms {
     pub checkpoint_period: Option<Duration>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restoration: Option<Restoration>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<Mount>,
 }
 
 /// What the children of its branches inherit. A manifest stores this.

@@ -4,6 +4,7 @@
 //! is a hidden snapshot with a note, which any later controller takes up.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
 use warmfork_snapshots::{Dependents, Naming, Snapshot, Summary};
@@ -40,6 +41,9 @@ impl Sandbox {
                 // The guest has a device, which must lead somewhere, if only to a refusal.
                 own.egress = own.egress.take().or(found.egress.map(|_| Default::default()));
             }
+            if let Ok(live) = sandbox.live() {
+                sandbox.write_back_if_possible(&live).await;
+            }
             sandbox.replace_vm(&core, &snapshot, Waking::Renewed).await
         })
         .await
@@ -72,6 +76,10 @@ impl Sandbox {
                 live.interrupt("paused").await;
                 if !was_deleted {
                     core.journal.note(EventKind::SandboxPaused, self.id());
+                    if self.may_commit() {
+                        // If this fails it goes on in the background.
+                        let _ = self.flush_volumes().await;
+                    }
                     return self.count_as(|_| 0).map(drop);
                 }
                 core.snapshots.remove(self.paused_tag(), Dependents::Unlink).await?;
@@ -174,7 +182,11 @@ impl Sandbox {
         note: serde_json::Value,
     ) -> Result<(Arc<Live>, Snapshot), Error> {
         let live = self.live()?;
-        core.snapshots.check_quota().await?;
+        // One that must stand still cannot ask etcd.
+        if self.check_may_act().is_ok() {
+            core.snapshots.check_quota().await?;
+        }
+        self.write_back_if_possible(&live).await;
         let capture =
             Capture { note: Some(note), is_last: true, ..live.capture(naming, self, mode) };
         let captured = live.guest.capture(&core.snapshots, capture, |_| {}).await;
@@ -189,8 +201,10 @@ impl Sandbox {
         waking: Waking,
     ) -> Result<(), Error> {
         let bytes = self.0.identity.most_memory(snapshot);
-        if let Some(member) = core.member().filter(|_| self.checkpoint_period().is_some()) {
-            member.check_is_sole_owner()?;
+        self.check_may_act()?;
+        if self.0.is_leaving.load(Ordering::Relaxed) {
+            let message = format!("sandbox {} is moving to another worker: try again", self.id());
+            return Err(Error::new(ErrorCode::Unavailable, message));
         }
         let before = self.count_as(|before| before.max(bytes))?;
         let replace = async {
@@ -230,6 +244,9 @@ impl Sandbox {
         tickets.into_iter().for_each(|ticket| ticket.give_to(&live.guest.enclosure));
         if let Err(error) = self.outfit(core, &live, waking).await {
             live.guest.end().await;
+            if let Ok(old) = self.live() {
+                let _ = self.mount_volumes(&old, Waking::Unchanged).await;
+            }
             return Err(error);
         }
         let before = lock(&self.0.state).clone();

@@ -1,6 +1,7 @@
 //! A microVM's way to another worker of a fleet: its state as a checkpoint, and the rest as luggage.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
@@ -41,6 +42,22 @@ pub(crate) fn checkpoint_tag(id: &str) -> String {
 impl Sandbox {
     pub(crate) fn checkpoint_period(&self) -> Option<Duration> {
         lock(&self.0.state).terms.checkpoint_period
+    }
+
+    /// Fails while another worker may have restored it. It then has no callers and no network.
+    pub(super) fn check_may_act(&self) -> Result<(), Error> {
+        let member = self.checkpoint_period().and_then(|_| self.0.core.upgrade()?.member());
+        member.map_or(Ok(()), |member| member.check_is_sole_owner())
+    }
+
+    /// While another worker is being offered it, nothing gives it a new guest here.
+    pub(crate) fn set_leaving(&self, is_leaving: bool) {
+        self.0.is_leaving.store(is_leaving, Ordering::Relaxed);
+    }
+
+    /// A paused sandbox cannot have changed while this stays the same.
+    pub(crate) fn last_used(&self) -> Duration {
+        lock(&self.0.state).last_used
     }
 
     pub(crate) fn luggage(&self) -> Luggage {

@@ -286,7 +286,7 @@ impl Snapshots {
         self.reservations.status(tag) == Some(SnapshotStatus::Writing)
     }
 
-    fn shared_for(&self, tag: &str) -> Result<Option<&SharedTags>, Error> {
+    pub(crate) fn shared_for(&self, tag: &str) -> Result<Option<&SharedTags>, Error> {
         let is_shared = SharedTags::covers(&checked_tag(tag)?);
         Ok(self.shared.as_ref().filter(|_| is_shared))
     }

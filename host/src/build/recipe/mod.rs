@@ -18,7 +18,7 @@ use crate::{Error, ErrorCode, Language, Network, Ready, Rung};
 
 const FILE_NAME: &str = "warmfork.toml";
 const MAX_BYTES: u64 = 1 << 20;
-const TOP_KEYS: [&str; 23] = [
+const TOP_KEYS: [&str; 24] = [
     "tag",
     "image",
     "rootfs",
@@ -30,6 +30,7 @@ const TOP_KEYS: [&str; 23] = [
     "kernel_args",
     "memory_mib",
     "vcpus",
+    "cpu_baseline",
     "disk_mib",
     "max_unpacked_mib",
     "env",
@@ -157,6 +158,7 @@ fn read_field(build: Build, field: Field, paths: Paths) -> Result<Build, Error> 
         "kernel_args" => field.list()?.into_iter().fold(build, Build::kernel_arg),
         "memory_mib" => build.memory_mib(field.number(MEMORY_MIB)?),
         "vcpus" => build.vcpus(field.number(VCPUS)?),
+        "cpu_baseline" => build.cpu_baseline(field.check(field.text()?.parse())?),
         "disk_mib" => build.disk_mib(field.number(DISK_MIB)?),
         "max_unpacked_mib" => build.max_unpacked_mib(field.number(1..=u32::MAX)?),
         "env" => field.table()?.0.into_iter().try_fold(build, |build, variable| {

@@ -73,7 +73,7 @@ impl Member {
             {
                 return Ok(Whereabouts::On(worker));
             }
-            if record.fate != Fate::Live {
+            if record.fate != Fate::Live && !record.is_restorable() {
                 let far = (record.fate != Fate::Buried)
                     .then(|| record.clone().describe(name_in(key), true));
                 return Ok(far.map_or(Whereabouts::Nowhere, Whereabouts::Stranded));
@@ -81,6 +81,9 @@ impl Member {
             let (fleet, record) = (self.fleet(), record.clone());
             let is_over = fleet.grace().is_zero();
             let is_restored = is_over && self.restore(name_in(key), &entry).await?;
+            if is_over && !is_restored && record.is_paused() {
+                return Ok(Whereabouts::Stranded(record.describe(name_in(key), true)));
+            }
             let lost = Record { fate: Fate::Lost, ..record };
             let unchanged = fleet.fenced(fleet.lease()).if_unchanged(key, entry.revision);
             let give_up = unchanged.if_missing(&members::key_of(&lost.worker)).put(key, &lost);
@@ -110,7 +113,7 @@ impl Member {
                 continue;
             }
             // A list does not wait for a restoration.
-            if record.fate == Fate::Live && record.luggage.is_some() {
+            if record.is_restorable() {
                 found.push(record.describe(&id, false));
                 continue;
             }

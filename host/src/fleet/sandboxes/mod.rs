@@ -71,6 +71,14 @@ impl Record {
         }
     }
 
+    pub fn is_paused(&self) -> bool {
+        self.fate == Fate::Paused
+    }
+
+    fn is_restorable(&self) -> bool {
+        self.luggage.is_some() && matches!(self.fate, Fate::Live | Fate::Paused)
+    }
+
     fn is_held_by(&self, worker: &str) -> bool {
         self.worker == worker && matches!(self.fate, Fate::Live | Fate::Paused)
     }
@@ -107,6 +115,7 @@ impl Record {
             worker: Some(self.worker),
             checkpoint_period: None,
             restoration: None,
+            volumes: Vec::new(),
         };
         Far { info: info.into(), is_stranded }
     }
@@ -117,6 +126,12 @@ impl Scope {
     pub(super) async fn own_record(&self, id: &str) -> Result<Option<Entry<Record>>, Error> {
         let entry = self.etcd().get::<Record>(&self.key(KIND, id)).await.map_err(of_etcd)?;
         Ok(entry.filter(|it| it.value.is_held_by(self.fleet.name())))
+    }
+
+    /// Whether it has been reported as lost, or is another worker's now.
+    pub(super) async fn is_given_up(&self, id: &str) -> Result<bool, Error> {
+        let entry = self.etcd().get::<Record>(&self.key(KIND, id)).await.map_err(of_etcd)?;
+        Ok(entry.is_some_and(|it| !it.value.is_held_by(self.fleet.name())))
     }
 }
 

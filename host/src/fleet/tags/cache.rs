@@ -12,10 +12,7 @@ impl SharedTags {
         in_use: impl FnOnce() -> HashSet<String>,
     ) -> Result<(), Error> {
         let fleet = &self.scope().fleet;
-        let bound = fleet.0.cache_bytes.unwrap_or_else(|| {
-            let disk = rustix::fs::statvfs(self.local().blob_directory());
-            disk.map_or(u64::MAX, |disk| disk.f_blocks * disk.f_frsize / 2)
-        });
+        let bound = fleet.0.cache_bytes;
         if fleet.stored_bytes().await <= bound {
             return Ok(());
         }

@@ -14,7 +14,7 @@ use warmfork_etcd::{Entry, MAX_OPERATIONS, Transaction};
 
 use super::files::{FILES, Registered};
 use super::record::Record;
-use super::{SharedTags, TAGS};
+use super::{HOLDS, SharedTags, TAGS};
 use crate::Error;
 use crate::fleet::{name_in, of_etcd, unavailable};
 
@@ -60,7 +60,10 @@ impl SharedTags {
             );
         }
         let newer = etcd.list_changed::<Record>(&tags_key, tags.revision).await.map_err(of_etcd)?;
-        let needed = names_in(&newer.entries);
+        // After the tags, since a hold is taken only while its tag is there.
+        let holds = etcd.list::<Vec<String>>(&scope.key(HOLDS, "")).await.map_err(of_etcd)?;
+        let mut needed = names_in(&newer.entries);
+        needed.extend(holds.entries.iter().flat_map(|hold| &hold.value).map(String::as_str));
         crate::step("collect.confirmed");
         for (batch, revision) in doomed {
             let batch: Vec<_> =

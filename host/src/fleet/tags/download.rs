@@ -1,41 +1,20 @@
-//! Bringing a snapshot into the data folder: from a peer that has a file, and else from the store.
+//! Bringing a whole snapshot into the data folder.
 
-use std::fs::File;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
-use axum::body::{Body, Bytes};
-use axum::http::Method;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use futures_util::future::join_all;
-use futures_util::{StreamExt, TryStreamExt, stream};
-use warmfork_objects::{Object, Table};
 use warmfork_scheduler::{Seat, shortlist};
-use warmfork_snapshots::{Arrival, Blob, Portable, Store};
+use warmfork_snapshots::{Arrival, Portable, Store};
 
 use super::files::{FILES, Registered};
 use super::record::Record;
+use super::sources::Sources;
 use super::{POLL, SharedTags};
 use crate::fleet::{Worker, of_etcd, unavailable};
 use crate::guest::random_bytes;
-use crate::{Error, ErrorCode, blocking, joined, lock, spawn};
-
-const PARTS_AT_ONCE: usize = 4;
-/// In units of patience. A peer reads a whole file before it first sends any of it.
-const PEER_TIME: u32 = 6;
-
-/// One file on its way here.
-struct Download<'a> {
-    tags: &'a SharedTags,
-    name: &'a str,
-    length: u64,
-    registered: &'a Registered,
-    peers: Vec<&'a Worker>,
-    /// How many of those have failed, and are not asked again.
-    failed: AtomicUsize,
-}
+use crate::{Error, joined, lock, spawn};
 
 impl SharedTags {
     /// Makes sure that the data folder has the snapshot that the fleet has under `tag`.
@@ -75,9 +54,13 @@ impl SharedTags {
         .await
     }
 
-    /// Returns false if the record is not ready for it, or has changed.
-    async fn try_fetch(&self, tag: &str, record: &Record) -> Result<bool, Error> {
-        let Some(manifest) = &record.manifest else { return Ok(false) };
+    /// Its manifest, and where each file can be had. `None` if the record is not ready for that.
+    pub(super) async fn sources_of(
+        &self,
+        tag: &str,
+        record: &Record,
+    ) -> Result<Option<(Portable, Vec<Sources>)>, Error> {
+        let Some(manifest) = &record.manifest else { return Ok(None) };
         let manifest = STANDARD.decode(manifest).unwrap_or_default();
         let portable = Portable::decode_trusted(tag, manifest).map_err(Error::of_store)?;
         let wanted: Vec<_> =
@@ -91,24 +74,28 @@ impl SharedTags {
             return if is_lost {
                 Err(damaged(tag, "etcd has no record of a file of it"))
             } else {
-                Ok(false)
+                Ok(None)
             };
         };
         let holders = self.holders(record, &wanted).await;
+        let sources = wanted.into_iter().zip(registered).map(|(file, entry)| {
+            let peers = holders.iter().filter(|(_, held)| held.contains(&file.0));
+            let peers = peers.map(|(worker, _)| worker.clone()).collect();
+            Sources::new(self.scope().clone(), file, entry.value, peers)
+        });
+        Ok(Some((portable, sources.collect())))
+    }
+
+    /// Returns false if the record is not ready for it, or has changed.
+    pub(super) async fn try_fetch(&self, tag: &str, record: &Record) -> Result<bool, Error> {
+        let Some((portable, all_sources)) = self.sources_of(tag, record).await? else {
+            return Ok(false);
+        };
         // Held, so that nothing collects them before they have a tag.
         let mut blobs = Vec::new();
-        for ((name, length), entry) in wanted.iter().zip(&registered) {
-            let peers =
-                holders.iter().filter(|(_, held)| held.contains(name)).map(|it| &it.0).collect();
-            let download = Download {
-                tags: self,
-                name,
-                length: *length,
-                registered: &entry.value,
-                peers,
-                failed: 0.into(),
-            };
-            match download.run().await {
+        for sources in all_sources {
+            let name = &sources.name.clone();
+            match async { self.open_file(sources).await?.whole().await }.await {
                 Ok(blob) => blobs.push(blob),
                 Err(error) => {
                     let now = self.record(tag).await?;
@@ -175,95 +162,6 @@ impl SharedTags {
         let asking: Vec<_> = asked.iter().map(|it| ask(&others[it.index])).collect();
         join_all(asking).await.into_iter().flatten().collect()
     }
-}
-
-impl Download<'_> {
-    async fn run(&self) -> Result<Arc<Blob>, Error> {
-        let (local, name, length) = (self.tags.local(), self.name.to_owned(), self.length);
-        let _turn = self.tags.0.transfers.take(&format!("/{name}")).await;
-        let own = name.clone();
-        if let Some(blob) = local.with_store(move |store| store.blob(&own, length)).await? {
-            return Ok(blob);
-        }
-        let hash = self.registered.table_hash.clone();
-        let table =
-            self.get(Object::Table, move |bytes| Table::decode(bytes, &hash).map(Arc::new)).await?;
-        let draft = local.with_store(move |store: &Store| store.draft(length)).await?;
-        let parts: Vec<_> =
-            (0..table.parts()).map(|part| self.get_part(&table, part, draft.file())).collect();
-        stream::iter(parts).buffer_unordered(PARTS_AT_ONCE).try_collect::<()>().await?;
-        match local.with_store(move |store| store.seal_draft(draft)).await? {
-            blob if blob.name() == name => Ok(blob),
-            _ => Err(Error::new(ErrorCode::SnapshotDamaged, "it does not match its name")),
-        }
-    }
-
-    async fn get_part(
-        &self,
-        table: &Arc<Table>,
-        part: usize,
-        file: &Arc<File>,
-    ) -> Result<(), Error> {
-        let (table, file) = (table.clone(), file.clone());
-        self.get(Object::Part(part), move |bytes| table.unpack(bytes, part, &file)).await
-    }
-
-    /// From the first source whose bytes `take` accepts.
-    async fn get<T: Send + 'static>(
-        &self,
-        object: Object,
-        take: impl Fn(&[u8]) -> Result<T, warmfork_objects::Error> + Clone + Send + 'static,
-    ) -> Result<T, Error> {
-        let (scope, fleet) = (self.tags.scope(), &self.tags.scope().fleet.0);
-        let check = async |bytes: Bytes| {
-            let take = take.clone();
-            blocking(move || take(&bytes)).await.map_err(|error| match error {
-                warmfork_objects::Error::Local(error) => of_disk(&error),
-                error => Error::new(ErrorCode::SnapshotDamaged, error.to_string()),
-            })
-        };
-        let mut last =
-            unavailable("no worker that answers has it, and it is not in the object store yet");
-        while let (index, Some(peer)) = {
-            let index = self.failed.load(Ordering::Relaxed);
-            (index, self.peers.get(index))
-        } {
-            let path = format!("/peer/files/{}/{}/{object}", self.name, self.length);
-            let limits = (PEER_TIME * fleet.patience, object.max_bytes());
-            last = match scope.call(peer, (Method::GET, &path), Body::empty(), limits).await {
-                Ok(bytes) => {
-                    fleet.traffic.from_peers.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-                    match check(bytes).await {
-                        Err(error) if error.code() == ErrorCode::SnapshotDamaged => error,
-                        taken => return taken,
-                    }
-                }
-                Err(silence) => unavailable(silence),
-            };
-            tracing::warn!("{} did not come from worker {}: {last}", self.name, peer.name);
-            self.failed.fetch_max(index + 1, Ordering::Relaxed);
-        }
-        if !self.registered.is_stored {
-            return Err(last);
-        }
-        let bytes =
-            fleet.bucket.read(&self.registered.folder, object).await.map_err(unavailable)?;
-        fleet.traffic.from_store.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-        check(bytes.into()).await.map_err(|error| {
-            Error::new(
-                error.code(),
-                format!("{}/{}/{object}: {error}", fleet.bucket.url(), self.registered.folder),
-            )
-        })
-    }
-}
-
-fn of_disk(error: &std::io::Error) -> Error {
-    let is_full = error.kind() == std::io::ErrorKind::StorageFull;
-    Error::new(
-        if is_full { ErrorCode::StorageFull } else { ErrorCode::Internal },
-        error.to_string(),
-    )
 }
 
 fn damaged(tag: &str, reason: &str) -> Error {

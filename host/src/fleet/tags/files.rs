@@ -69,7 +69,8 @@ impl SharedTags {
             return 0;
         }
         let held = self.held(files.iter().map(|(name, _)| name.clone()).collect()).await;
-        files.iter().filter(|(name, _)| !held.contains(name)).map(|(_, bytes)| bytes).sum()
+        let is_missing = |name| !held.contains(name) && self.transfer_of(name).is_none();
+        files.iter().filter(|(name, _)| is_missing(name)).map(|(_, bytes)| bytes).sum()
     }
 }
 
@@ -87,8 +88,10 @@ impl Member {
             Error::new(ErrorCode::SnapshotNotFound, "this worker lacks that file")
         })?;
         let table = self.tags.table_of(&blob).await?;
-        let Object::Part(part) = object else { return Ok(table.encode()) };
-        blocking(move || table.pack(blob.file(), part).map_err(|error| unreadable(&blob, error)))
+        if object == Object::Table {
+            return Ok(table.encode());
+        }
+        blocking(move || table.pack(blob.file(), object).map_err(|error| unreadable(&blob, error)))
             .await
     }
 }

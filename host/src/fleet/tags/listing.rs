@@ -88,14 +88,15 @@ impl SharedTags {
         Ok(lineage_of(&found))
     }
 
-    /// What its files take, each counted once, with this worker's that have no shared tag.
+    /// What its files take, each counted once, with this worker's that have no shared tag, and
+    /// its volumes' sizes.
     pub async fn stored_bytes(&self) -> Result<u64, Error> {
         let (records, local) = (self.records().await?, self.local().clone());
         let mut sizes = blocking(move || local.stored_files()).await;
         sizes.extend(
             records.values().flat_map(Record::sizes).map(|(name, bytes)| (name.into(), bytes)),
         );
-        Ok(sizes.values().sum())
+        Ok(sizes.values().sum::<u64>() + self.scope().volume_bytes().await?)
     }
 
     async fn records(&self) -> Result<BTreeMap<String, Record>, Error> {

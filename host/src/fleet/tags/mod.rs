@@ -10,18 +10,22 @@ mod cache;
 mod collector;
 mod copies;
 mod download;
+mod early;
 mod files;
 mod listing;
 mod record;
+mod sources;
+mod transfer;
 mod upload;
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use warmfork_etcd::{Entry, Revision, Transaction};
 use warmfork_snapshots::Dependents;
 
+pub(crate) use self::early::Early;
 use self::record::Record;
 use super::turns::Turns;
 use super::{Scope, name_in, of_etcd};
@@ -30,6 +34,8 @@ use crate::{Config, Error, ErrorCode, Snapshots, Update};
 const TAGS: &str = "tags";
 const CLAIMS: &str = "claims";
 const LINKS: &str = "links";
+/// The files that a worker is fetching for children that have started.
+const HOLDS: &str = "holds";
 const POLL: Duration = Duration::from_millis(25);
 /// Each worker builds these for itself, on first use.
 const DEFAULTS: [&str; 4] =
@@ -52,6 +58,10 @@ struct Inner {
     replacing: Mutex<HashMap<String, String>>,
     last_used: Mutex<HashMap<String, Instant>>,
     tables: files::Tables,
+    /// By the file's name.
+    coming: Mutex<HashMap<String, Weak<transfer::Transfer>>>,
+    /// By the snapshot's id.
+    early: Mutex<HashMap<String, Weak<Early>>>,
 }
 
 /// Keeps other workers from a tag until it is dropped.
@@ -73,11 +83,23 @@ impl Drop for TagClaim {
 
 impl SharedTags {
     pub fn of(config: &Config, local: Snapshots) -> Option<Self> {
-        let (turns, transfers, uploading, replacing, last_used, tables) = Default::default();
+        let (turns, transfers, uploading, replacing, last_used, tables, coming, early) =
+            Default::default();
         let scope = Scope::of(config)?;
         Some(Self(
-            Inner { scope, local, turns, transfers, uploading, replacing, last_used, tables }
-                .into(),
+            Inner {
+                scope,
+                local,
+                turns,
+                transfers,
+                uploading,
+                replacing,
+                last_used,
+                tables,
+                coming,
+                early,
+            }
+            .into(),
         ))
     }
 

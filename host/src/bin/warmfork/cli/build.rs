@@ -45,6 +45,9 @@ pub struct Arguments {
     /// The guest's CPUs [default: 2]
     #[arg(long, value_name = "N")]
     vcpus: Option<u8>,
+    /// Show the guest only x86-64-v2, -v3 or -v4, so that older hosts can run it
+    #[arg(long, value_name = "LEVEL")]
+    cpu_baseline: Option<warmfork::CpuBaseline>,
     /// The guest's disk [default: at least 4096]
     #[arg(long, value_name = "MIB")]
     disk: Option<u32>,
@@ -180,6 +183,7 @@ impl Arguments {
         build = self.rung.into_iter().fold(build, Build::rung);
         build = self.memory.into_iter().fold(build, Build::memory_mib);
         build = self.vcpus.into_iter().fold(build, Build::vcpus);
+        build = self.cpu_baseline.into_iter().fold(build, Build::cpu_baseline);
         build = self.disk.into_iter().fold(build, Build::disk_mib);
         build = self.max_unpacked.into_iter().fold(build, Build::max_unpacked_mib);
         build = self.env.into_iter().fold(build, |build, (name, value)| build.env(name, value));

@@ -104,6 +104,7 @@ impl From<warmfork::Error> for Failure {
             | ErrorCode::ProcessNotFound
             | ErrorCode::PortNotFound
             | ErrorCode::PoolNotFound
+            | ErrorCode::VolumeNotFound
             | ErrorCode::WorkspaceNotFound => StatusCode::NOT_FOUND,
             ErrorCode::SnapshotExists
             | ErrorCode::SnapshotDamaged
@@ -115,6 +116,8 @@ impl From<warmfork::Error> for Failure {
             | ErrorCode::CallInterrupted
             | ErrorCode::WorkspaceExists
             | ErrorCode::WorkspaceBusy
+            | ErrorCode::VolumeExists
+            | ErrorCode::VolumeInUse
             | ErrorCode::FileError
             | ErrorCode::InputClosed
             | ErrorCode::PortInUse

@@ -165,6 +165,9 @@ pub fn router(controller: Controller, options: Options) -> Router {
             post(fleet::workers::drain).delete(fleet::workers::undrain),
         )
         .route("/v1/placements", post(fleet::workers::explain))
+        .route("/v1/volumes", get(fleet::volumes::list).post(fleet::volumes::create))
+        .route("/v1/volumes/{name}", get(fleet::volumes::get).delete(fleet::volumes::delete))
+        .route("/v1/volumes/{name}/fork", post(fleet::volumes::fork))
         .merge(fleet::peer_routes::all())
         .fallback(failure::no_such_route)
         .method_not_allowed_fallback(failure::wrong_method)

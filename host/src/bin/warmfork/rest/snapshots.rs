@@ -62,6 +62,8 @@ pub async fn create(
         request.engine.map(|name| name.parse()).transpose()?.into_iter().fold(build, Build::engine);
     build = request.memory_mib.into_iter().fold(build, Build::memory_mib);
     build = request.vcpus.into_iter().fold(build, Build::vcpus);
+    let baseline = request.cpu_baseline.map(|name| name.parse()).transpose()?;
+    build = baseline.into_iter().fold(build, Build::cpu_baseline);
     build = request.preload.into_iter().fold(build, Build::preload);
     if build.names_paths() {
         caller.check_may_name_paths()?;

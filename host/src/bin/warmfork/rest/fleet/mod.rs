@@ -10,6 +10,7 @@ mod gathering;
 mod owners;
 pub mod peer_routes;
 mod relay;
+pub mod volumes;
 pub mod workers;
 mod workspaces;
 

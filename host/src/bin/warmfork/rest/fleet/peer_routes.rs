@@ -19,6 +19,8 @@ pub(in crate::rest) fn all() -> Router<Arc<Daemon>> {
         .route("/peer/take-over", post(take_over))
         .route("/peer/held", post(held))
         .route("/peer/files/{name}/{bytes}/{object}", get(object))
+        .route("/peer/blocks/{name}", get(block))
+        .route("/peer/sync/{sandbox}", post(sync_volumes))
 }
 
 async fn offer(daemon: Shared, Json(wanted): Json<Wanted>) -> Reply<Json<Offer>> {
@@ -46,4 +48,12 @@ async fn object(
     Path((name, bytes, object)): Path<(String, u64, String)>,
 ) -> Reply<Vec<u8>> {
     Ok(daemon.member()?.object(name, bytes, &object).await?)
+}
+
+async fn block(daemon: Shared, Path(name): Path<String>) -> Reply<Vec<u8>> {
+    Ok(daemon.member()?.cached_block(&name).await?)
+}
+
+async fn sync_volumes(daemon: Shared, Path(sandbox): Path<String>) -> Reply<()> {
+    Ok(daemon.member()?.sync_volumes(&sandbox).await?)
 }

@@ -20,7 +20,7 @@ pub struct Worker {
     pub cpus: usize,
     /// Its load average.
     pub busy_cpus: f64,
-    /// What snapshots take of its disk.
+    /// What snapshots and volumes take of its disk.
     pub stored_bytes: u64,
     /// The snapshots that it has yet to make durable.
     pub uploads: usize,

@@ -13,6 +13,7 @@ mod process;
 mod sandbox;
 mod snapshot;
 mod snippet;
+mod volume;
 mod workspace;
 
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -32,6 +33,7 @@ use serde::{Deserialize, Serialize};
 pub use snapshot::*;
 pub use snippet::*;
 use utoipa::ToSchema;
+pub use volume::*;
 pub use workspace::*;
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]

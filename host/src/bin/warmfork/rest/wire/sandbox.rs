@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use warmfork::{Fork, GuestStatus, Language, SandboxInfo, SandboxState};
 
-use super::{Network, NetworkInfo, Port, ResourceLimits, Restored, unix_seconds};
+use super::{Mount, Network, NetworkInfo, Port, ResourceLimits, Restored, unix_seconds};
 
 /// What forkd gives for every sandbox. Its host part is the guest's address, if it has a network.
 const FORKD_GUEST_ADDRESS: &str = "10.42.0.2:8888";
@@ -46,6 +46,9 @@ pub struct CreateSandboxes {
     per_child_netns: bool,
     /// In a fleet, has each microVM stored this often, to be restored if its worker is lost.
     checkpoint_secs: Option<u64>,
+    /// In a fleet, up to 4 to mount in one microVM.
+    #[serde(default)]
+    volumes: Vec<Mount>,
     /// In a fleet, has each say in `placement` why its worker was chosen.
     #[serde(default)]
     pub explain: bool,
@@ -89,6 +92,8 @@ impl TryFrom<CreateSandboxes> for Fork {
         fork = seconds(request.checkpoint_secs).fold(fork, Self::checkpoint_every);
         fork = seconds(request.idle_pause_secs).fold(fork, Self::idle_pause);
         fork = request.network.map(Into::into).into_iter().fold(fork, Self::network);
+        fork =
+            request.volumes.into_iter().fold(fork, |it, mount| it.volume(mount.name, mount.path));
         fork = request.ports.into_iter().fold(fork, Self::expose);
         fork = fork.resources(request.limits.unwrap_or_default().into());
         Ok(request.env.into_iter().flatten().fold(fork, |fork, (name, variable)| match variable {
@@ -147,6 +152,8 @@ pub struct Sandbox {
     pub checkpoint_secs: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restored: Option<Restored>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<Mount>,
     /// Why it is not running.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
@@ -195,6 +202,7 @@ impl Sandbox {
             placement: None,
             checkpoint_secs: info.checkpoint_period.map(|period| period.as_secs()),
             restored: info.restoration.map(Into::into),
+            volumes: info.volumes.into_iter().map(Into::into).collect(),
             reason,
             console: info.console,
             warning: info.warning,

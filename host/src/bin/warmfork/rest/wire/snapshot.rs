@@ -36,6 +36,8 @@ pub struct CreateSnapshot {
     pub memory_mib: Option<u32>,
     /// The default is 2.
     pub vcpus: Option<u8>,
+    /// `x86-64-v2`, `-v3` or `-v4`: all that the guest sees of the CPU, so that older hosts can run it.
+    pub cpu_baseline: Option<String>,
     /// Python modules to import before the snapshot is taken.
     #[serde(default)]
     pub preload: Vec<String>,
