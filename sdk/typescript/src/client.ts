@@ -1,4 +1,4 @@
-/** One daemon: its sandboxes, snapshots, pools and snippets. */
+/** One daemon: its sandboxes, snapshots, pools, volumes and snippets. */
 
 import { build } from "./builds.js";
 import { execute } from "./execution.js";
@@ -9,8 +9,9 @@ import type {
   LabelFilter,
   Lifetime,
   RunOptions,
+  VolumeOptions,
 } from "./options.js";
-import type { Pool, RunResult, Snapshot } from "./replies.js";
+import type { Pool, RunResult, Snapshot, Volume } from "./replies.js";
 import { Sandbox } from "./sandbox.js";
 import { Session } from "./session.js";
 import { type Json, labelQuery, runResult, segment, snapshot } from "./wire.js";
@@ -87,6 +88,29 @@ export class Client {
 
   async deletePool(tag: string): Promise<void> {
     await this.#session.call("DELETE", `/v1/pools/${segment(tag)}`);
+  }
+
+  /** Makes an empty one, in a fleet. */
+  async createVolume(name: string, options: VolumeOptions = {}): Promise<Volume> {
+    return this.#session.call("POST", "/v1/volumes", { json: { ...options, name } });
+  }
+
+  async volume(name: string): Promise<Volume> {
+    return this.#session.call("GET", `/v1/volumes/${segment(name)}`);
+  }
+
+  async volumes(): Promise<Volume[]> {
+    return this.#session.call("GET", "/v1/volumes");
+  }
+
+  /** Makes another with all that `source` holds now, even while that is in use. */
+  async forkVolume(source: string, name: string): Promise<Volume> {
+    return this.#session.call("POST", `/v1/volumes/${segment(source)}/fork`, { json: { name } });
+  }
+
+  /** No sandbox may have it. Its forks stay whole. */
+  async deleteVolume(name: string): Promise<void> {
+    await this.#session.call("DELETE", `/v1/volumes/${segment(name)}`);
   }
 
   /** Runs Python once, in a child of its own, on the cheapest rung that can. */

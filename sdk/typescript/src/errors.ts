@@ -18,9 +18,9 @@ export class InvalidRequest extends WarmforkError {}
 export class Unauthorized extends WarmforkError {}
 /** The guest's user may not do that, or the snapshot is not approved. */
 export class PermissionDenied extends WarmforkError {}
-/** There is no such sandbox, snapshot, file, process, port or pool. */
+/** There is no such sandbox, snapshot, file, process, port, pool or volume. */
 export class NotFound extends WarmforkError {}
-/** The sandbox, snapshot or file is not in a state that allows this. */
+/** The sandbox, snapshot, volume or file is not in a state that allows this. */
 export class Conflict extends WarmforkError {}
 /** The daemon was still too busy after the retries. */
 export class Overloaded extends WarmforkError {}
@@ -45,7 +45,8 @@ const CODES: [typeof WarmforkError, string][] = [
     Conflict,
     `call_interrupted file_error idempotency_conflict input_closed port_in_use
      renewal_failed sandbox_paused sandbox_stopped secrets_in_sandbox snapshot_damaged
-     snapshot_exists snapshot_has_dependents snapshot_incompatible snapshot_writing`,
+     snapshot_exists snapshot_has_dependents snapshot_incompatible snapshot_writing
+     volume_exists volume_in_use`,
   ],
   [Overloaded, "overloaded too_many_branches too_many_builds too_many_calls"],
   [Unavailable, "unavailable"],

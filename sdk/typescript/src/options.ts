@@ -52,6 +52,18 @@ export interface Limits {
   processes?: number;
 }
 
+/** A volume, by its name, and the folder that shows it. */
+export interface Mount {
+  name: string;
+  path: string;
+}
+
+export interface VolumeOptions {
+  sizeMib?: number;
+  mode?: "sync" | "async";
+  maxLossSecs?: number;
+}
+
 /** In an update `labels` replaces all of them, `ttlSecs` counts from now, and null removes it. */
 export interface Lifetime {
   labels?: Record<string, string>;
@@ -73,6 +85,9 @@ export interface ForkOptions extends SandboxLifetime, Idempotent, Abortable {
   vcpus?: number;
   keepSeeds?: boolean;
   minIsolation?: string;
+  checkpointSecs?: number;
+  volumes?: readonly Mount[];
+  explain?: boolean;
 }
 
 export interface BranchOptions extends Lifetime, Idempotent {

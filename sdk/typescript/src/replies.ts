@@ -1,6 +1,6 @@
 /** What calls return. */
 
-import type { Limits } from "./options.js";
+import type { Limits, Mount } from "./options.js";
 
 export type Outcome =
   | "exited"
@@ -114,6 +114,12 @@ export interface SandboxInfo extends Labelled {
   ports: Port[];
   hasSecrets: boolean;
   pooled: boolean;
+  worker: string | null;
+  placement: string | null;
+  checkpointSecs: number | null;
+  /** Its worker was lost, and all that it did after this checkpoint is undone. */
+  restored: { lostWorker: string; checkpointAtUnix: number; count: number } | null;
+  volumes: Mount[];
 }
 
 export interface Snapshot extends Labelled {
@@ -136,4 +142,16 @@ export interface Pool {
   hits: number;
   misses: number;
   warning: string | null;
+}
+
+/** A fleet's filesystem, which outlives its `sandbox`. */
+export interface Volume {
+  name: string;
+  sizeMib: number;
+  mode: "sync" | "async";
+  maxLossSecs: number;
+  createdAtUnix: number;
+  committedAtUnix: number | null;
+  forkedFrom: string | null;
+  sandbox: string | null;
 }

@@ -88,7 +88,8 @@ function labelled(body: Json): Json {
 export function sandboxInfo(body: Json): replies.SandboxInfo {
   const limits = Object.entries(body.limits ?? {}).filter(([, limit]) => limit !== null);
   const absent = { reason: null, idlePauseSecs: null, network: null };
-  return { ...absent, ...labelled(body), limits: Object.fromEntries(limits) };
+  const alone = { worker: null, placement: null, checkpointSecs: null, restored: null };
+  return { ...absent, ...alone, volumes: [], ...labelled(body), limits: Object.fromEntries(limits) };
 }
 
 export function snapshot(body: Json): replies.Snapshot {

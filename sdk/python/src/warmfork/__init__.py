@@ -17,7 +17,7 @@ from ._errors import (
     WarmforkError,
     WarmforkWarning,
 )
-from ._options import Credential, Limits, Network, Secret
+from ._options import Credential, Limits, Mount, Network, Secret
 from ._process import AsyncProcess, Process
 from ._replies import (
     CellException,
@@ -31,10 +31,12 @@ from ._replies import (
     Pool,
     Port,
     ProcessInfo,
+    Restored,
     RunResult,
     SandboxInfo,
     Snapshot,
     Table,
+    Volume,
 )
 from ._sandbox import AsyncSandbox, Sandbox
 
@@ -54,6 +56,7 @@ __all__ = [
     "Image",
     "InvalidRequest",
     "Limits",
+    "Mount",
     "Network",
     "NetworkInfo",
     "NotFound",
@@ -65,6 +68,7 @@ __all__ = [
     "Port",
     "Process",
     "ProcessInfo",
+    "Restored",
     "RunResult",
     "Sandbox",
     "SandboxInfo",
@@ -76,6 +80,7 @@ __all__ = [
     "Unauthorized",
     "Unavailable",
     "UnsafeArchive",
+    "Volume",
     "WarmforkError",
     "WarmforkWarning",
 ]

@@ -1,9 +1,9 @@
-"""One daemon: its sandboxes, snapshots, pools and snippets."""
+"""One daemon: its sandboxes, snapshots, pools, volumes and snippets."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from typing_extensions import Self, Unpack
 
@@ -21,7 +21,7 @@ from ._options import (
     label_query,
     segment,
 )
-from ._replies import Pool, RunResult, Snapshot, parse
+from ._replies import Pool, RunResult, Snapshot, Volume, parse
 from ._sandbox import AsyncSandbox, BaseSandbox, Sandbox
 from ._session import Address, Session
 from ._transport import Asyncio, Blocking
@@ -122,6 +122,38 @@ class BaseClient(Remote[Mode], Generic[Mode, SandboxT]):
     @method
     async def delete_pool(self, tag: str) -> None:
         await self._call("DELETE", f"pools/{segment(tag)}")
+
+    @method
+    async def create_volume(
+        self,
+        name: str,
+        *,
+        size_mib: int | None = None,
+        mode: Literal["sync", "async"] | None = None,
+        max_loss_secs: int | None = None,
+    ) -> Volume:
+        """Makes an empty one, in a fleet."""
+        body = given(name=name, size_mib=size_mib, mode=mode, max_loss_secs=max_loss_secs)
+        return parse(Volume, await self._call("POST", "volumes", body))
+
+    @method
+    async def volume(self, name: str) -> Volume:
+        return parse(Volume, await self._call("GET", f"volumes/{segment(name)}"))
+
+    @method
+    async def volumes(self) -> list[Volume]:
+        return [parse(Volume, volume) for volume in await self._call("GET", "volumes")]
+
+    @method
+    async def fork_volume(self, source: str, name: str) -> Volume:
+        """Makes another with all that `source` holds now, even while that is in use."""
+        route = f"volumes/{segment(source)}/fork"
+        return parse(Volume, await self._call("POST", route, {"name": name}))
+
+    @method
+    async def delete_volume(self, name: str) -> None:
+        """No sandbox may have it. Its forks stay whole."""
+        await self._call("DELETE", f"volumes/{segment(name)}")
 
     @method
     async def run(

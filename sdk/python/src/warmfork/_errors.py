@@ -29,11 +29,11 @@ class PermissionDenied(WarmforkError):
 
 
 class NotFound(WarmforkError):
-    """There is no such sandbox, snapshot, file, process, port or pool."""
+    """There is no such sandbox, snapshot, file, process, port, pool or volume."""
 
 
 class Conflict(WarmforkError):
-    """The sandbox, snapshot or file is not in a state that allows this."""
+    """The sandbox, snapshot, volume or file is not in a state that allows this."""
 
 
 class Overloaded(WarmforkError):
@@ -74,7 +74,8 @@ _CODES: dict[type[WarmforkError], str] = {
     PermissionDenied: "permission_denied snapshot_not_approved quota_exceeded foreign_host",
     Conflict: """call_interrupted file_error idempotency_conflict input_closed port_in_use
         renewal_failed sandbox_paused sandbox_stopped secrets_in_sandbox snapshot_damaged
-        snapshot_exists snapshot_has_dependents snapshot_incompatible snapshot_writing""",
+        snapshot_exists snapshot_has_dependents snapshot_incompatible snapshot_writing
+        volume_exists volume_in_use""",
     Overloaded: "overloaded too_many_branches too_many_builds too_many_calls",
     Unavailable: "unavailable",
     StorageFull: "storage_full sandbox_disk_full",

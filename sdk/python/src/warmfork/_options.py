@@ -51,6 +51,13 @@ class Limits(TypedDict, total=False):
     processes: int
 
 
+class Mount(TypedDict):
+    """A volume, by its name, and the folder that shows it."""
+
+    name: str
+    path: str
+
+
 class Lifetime(TypedDict, total=False):
     labels: Mapping[str, str]
     ttl_secs: int | None
@@ -70,6 +77,9 @@ class ForkOptions(SandboxLifetime, total=False):
     vcpus: int
     keep_seeds: bool
     min_isolation: str
+    checkpoint_secs: int
+    volumes: Sequence[Mount]
+    explain: bool
     idempotency_key: str
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from ._options import Limits, given
+from ._options import Limits, Mount, given
 
 T = TypeVar("T")
 
@@ -172,6 +172,15 @@ class NetworkInfo:
 
 
 @dataclass(frozen=True)
+class Restored:
+    """A sandbox's worker was lost, and all that it did after this checkpoint is undone."""
+
+    lost_worker: str
+    checkpoint_at_unix: int
+    count: int
+
+
+@dataclass(frozen=True)
 class _Labelled:
     created_at_unix: int
     expires_at_unix: int | None
@@ -190,6 +199,11 @@ class SandboxInfo(_Labelled):
     pid: int | None
     memory_limit_mib: int | None
     idle_pause_secs: int | None
+    worker: str | None
+    placement: str | None
+    checkpoint_secs: int | None
+    restored: Restored | None = field(metadata=_one(Restored))
+    volumes: list[Mount] = field(metadata=_or_empty(list))
     limits: Limits = field(metadata={"absent": dict, "read": lambda limits: given(**limits)})
     network: NetworkInfo | None = field(metadata=_one(NetworkInfo))
     ports: list[Port] = field(metadata=_many(Port))
@@ -219,3 +233,17 @@ class Pool:
     hits: int
     misses: int
     warning: str | None
+
+
+@dataclass(frozen=True)
+class Volume:
+    """A fleet's filesystem, which outlives its `sandbox`."""
+
+    name: str
+    size_mib: int
+    mode: Literal["sync", "async"]
+    max_loss_secs: int
+    created_at_unix: int
+    committed_at_unix: int | None
+    forked_from: str | None
+    sandbox: str | None
