@@ -202,6 +202,8 @@ fn spans_and_blocks_are_read_on_s3() {
             // SAFETY: this process runs one test, which has started no thread.
             unsafe { std::env::set_var(name, value) };
         }
+        #[expect(deprecated, reason = "as in the binary")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
         let file = std::sync::Arc::new(tempfile::tempfile().unwrap());
         let noise: Vec<_> = std::iter::repeat_with(|| fastrand::u8(..)).take(9 << 20).collect();
         std::io::Write::write_all(&mut &*file, &noise).unwrap();

@@ -69,7 +69,7 @@ fn volumes_are_named_across_the_fleet_and_kept_from_other_tenants() {
             b.post("/v1/sandboxes", json!({"snapshot_tag": "base", "volumes": volumes}))
         };
         create("/proc/data").refuses(400, "invalid_argument", "/proc/data");
-        create("/data").refuses(400, "invalid_argument", "microVM");
+        create("/data").refuses(503, "unavailable", "microVM");
         assert_fields!(a.get("/v1/volumes/home").json(200), {"sandbox": null});
     })
 }
@@ -85,8 +85,10 @@ fn both_sdks_know_volumes_and_placements() {
             client.env("NO_PROXY", "*").env("no_proxy", "*").finish().ok()
         };
         let python = Path::new(&variable("WARMFORK_TEST_CLIENTS")).join("sdk/bin/python");
-        let printed = output(Command::new(python).args(["-c", PYTHON]));
-        assert_eq!(printed, "Conflict InvalidRequest\na a cost None []\n");
+        let printed = output(
+            Command::new(python).env("PYTHONPATH", "../sdk/python/src").args(["-c", PYTHON]),
+        );
+        assert_eq!(printed, "Conflict Unavailable\na a cost None []\n");
         let package = std::fs::canonicalize("../sdk/typescript/dist/index.js").unwrap();
         let node = ["--input-type=module", "-e", TYPESCRIPT];
         let printed = output(Command::new("node").args(node).arg(package));

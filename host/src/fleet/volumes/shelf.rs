@@ -1,5 +1,6 @@
 //! Volumes' objects, through the tiers: memory, this worker's cache, the last owner's, the store.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -45,8 +46,8 @@ impl Shelf {
     ) -> Result<Option<Name>, Error> {
         let (mut index, mut pages) = (Vec::clone(&*self.get(root).await?), HashMap::new());
         for number in changed.keys().map(|number| number / PAGE_BLOCKS) {
-            if !pages.contains_key(&number) {
-                pages.insert(number, Vec::clone(&*self.get(blocks::entry(&index, number)).await?));
+            if let Entry::Vacant(page) = pages.entry(number) {
+                page.insert(Vec::clone(&*self.get(blocks::entry(&index, number)).await?));
             }
         }
         let (changed, fleet) = (changed.clone(), self.scope.fleet.clone());
