@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use prometheus::core::Collector;
 use prometheus::{
     CounterVec, HistogramOpts, HistogramVec, IntGaugeVec, Opts, Registry, TextEncoder,
     exponential_buckets,
@@ -58,7 +59,28 @@ impl Stopwatch {
     }
 }
 
+impl Controller {
+    /// For the daemon's page: how often each phase has ended, and its time in all.
+    #[doc(hidden)]
+    pub fn timings(&self) -> Vec<serde_json::Value> {
+        let Timings { forks, branches } = &self.0.timings;
+        let mut rows = Vec::new();
+        for (work, histograms) in [("fork", forks), ("branch", branches)] {
+            for series in histograms.collect().iter().flat_map(|family| family.get_metric()) {
+                let histogram = series.get_histogram();
+                let (count, seconds) = (histogram.get_sample_count(), histogram.get_sample_sum());
+                let mut row = serde_json::json!({"work": work, "count": count, "seconds": seconds});
+                series.get_label().iter().for_each(|it| row[it.name()] = it.value().into());
+                rows.push(row);
+            }
+        }
+        rows.sort_by_key(|row| row["rung"].to_string());
+        rows
+    }
+}
+
 /// The figures of these controllers in Prometheus' text format, each under its tenant's name.
+#[doc(hidden)]
 pub async fn metrics(controllers: &[Controller]) -> Result<String, Error> {
     gather(controllers).await.map_err(|error| Error::new(ErrorCode::Internal, error.to_string()))
 }

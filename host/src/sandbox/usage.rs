@@ -18,6 +18,8 @@ pub struct Usage {
     pub cpu_time: Duration,
     /// Beside the files that it shares. Pages that only some processes share count in part.
     pub memory_bytes: u64,
+    /// The rest of what it has in memory, which others have too or could.
+    pub shared_bytes: u64,
 }
 
 impl Sandbox {
@@ -30,9 +32,11 @@ impl Sandbox {
                 Some(_) => own.into_iter().collect(),
                 None => own.iter().flat_map(|agent| processes_beside(agent)).collect(),
             };
+            let memory: Vec<_> = processes.iter().filter_map(|it| memory_bytes(it)).collect();
             Usage {
                 cpu_time: processes.iter().filter_map(|it| cpu_time(it)).sum(),
-                memory_bytes: processes.iter().filter_map(|it| memory_bytes(it)).sum(),
+                memory_bytes: memory.iter().map(|(own, _)| own).sum(),
+                shared_bytes: memory.iter().map(|(own, all)| all.saturating_sub(*own)).sum(),
             }
         });
         let usage = usage.await;
@@ -58,12 +62,16 @@ fn cpu_time(process: &Path) -> Option<Duration> {
     times.map(|ticks| Some(TICK * ticks.parse().ok()?)).sum()
 }
 
-fn memory_bytes(process: &Path) -> Option<u64> {
-    let field = |file: &str, name: &str| {
+/// Its own, and all that it has in memory.
+fn memory_bytes(process: &Path) -> Option<(u64, u64)> {
+    let read = |file: &str, names: [&str; 2]| {
         let text = String::from_utf8_lossy(&fs::read(process.join(file)).ok()?).into_owned();
-        let line = text.lines().find_map(|line| line.strip_prefix(name))?;
-        line.split_whitespace().next()?.parse::<u64>().ok().map(|kib| kib << 10)
+        let [own, all] = names.map(|name| {
+            let line = text.lines().find_map(|line| line.strip_prefix(name))?;
+            line.split_whitespace().next()?.parse::<u64>().ok().map(|kib| kib << 10)
+        });
+        own.zip(all)
     };
     // A plain user may not read the first, for a process that cannot be traced.
-    field("smaps_rollup", "Pss_Anon:").or_else(|| field("status", "RssAnon:"))
+    read("smaps_rollup", ["Pss_Anon:", "Rss:"]).or_else(|| read("status", ["RssAnon:", "VmRSS:"]))
 }

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result};
@@ -37,7 +37,7 @@ impl AuditLog {
 
     /// Starts a new file if a rotation has taken the old one's name.
     fn append(&self, line: &str) -> io::Result<()> {
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut file = crate::lock(&self.file);
         let inode = |file: io::Result<fs::Metadata>| file.ok().map(|it| (it.dev(), it.ino()));
         if inode(fs::metadata(&self.path)) != inode(file.metadata())
             && let Ok(new) = open_to_append(&self.path)

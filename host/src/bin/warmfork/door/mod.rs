@@ -22,6 +22,7 @@ use std::time::Duration;
 pub use audit::AuditLog;
 use axum::Router;
 use axum::extract::{Request, State};
+use axum::http::header::{HeaderName, WWW_AUTHENTICATE};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 pub use origin::Hosts;
@@ -33,6 +34,12 @@ use warmfork::fleet::Fleet;
 use self::audit::Entry;
 use crate::rest::failure::Reply;
 use crate::rest::fleet::FromPeer;
+use crate::rest::page;
+
+const ASK_FOR_PASSWORD: [(HeaderName, &str); 1] = [(
+    WWW_AUTHENTICATE,
+    r#"Basic realm="warmfork: any name, and a token as the password", charset="UTF-8""#,
+)];
 
 pub struct Door {
     pub hosts: Hosts,
@@ -71,10 +78,16 @@ async fn pass(State(opened): State<Arc<Opened>>, mut request: Request, next: Nex
 
 impl Opened {
     async fn admit(&self, mut request: Request, next: Next, entry: &mut Entry) -> Reply<Response> {
-        self.door.hosts.check(request.headers())?;
+        self.door.hosts.check(request.headers(), request.uri().path() == "/ui")?;
         entry.caller = match &self.door.callers {
             _ if matches!(request.uri().path(), "/healthz" | "/healthz/") => None,
             Callers::Anyone => None,
+            Callers::Tokens(access) if page::ROUTES.contains(&request.uri().path()) => {
+                match access.borrow().viewer(request.headers()) {
+                    Ok(viewer) => Some(viewer),
+                    Err(refusal) => return Ok((ASK_FOR_PASSWORD, refusal).into_response()),
+                }
+            }
             Callers::Tokens(access) => Some(access.borrow().caller(request.headers())?),
             Callers::Peers(fleet) => {
                 request.extensions_mut().insert(FromPeer);

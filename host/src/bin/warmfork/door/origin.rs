@@ -17,7 +17,8 @@ pub enum Hosts {
 }
 
 impl Hosts {
-    pub fn check(&self, headers: &HeaderMap) -> Reply<()> {
+    /// Any site may link to the page, which holds no data and cannot be framed.
+    pub fn check(&self, headers: &HeaderMap, is_the_page: bool) -> Reply<()> {
         let refuse = |code, text| Err(Failure::new(StatusCode::FORBIDDEN, code, text));
         let shown =
             |value: &HeaderValue| format!("{:.80}", String::from_utf8_lossy(value.as_ref()));
@@ -27,7 +28,7 @@ impl Hosts {
         }
         // A page's images and links send no `Origin`.
         let site = headers.get("Sec-Fetch-Site");
-        if site.is_some_and(|site| site == "cross-site" || site == "same-site") {
+        if !is_the_page && site.is_some_and(|site| site == "cross-site" || site == "same-site") {
             return refuse("foreign_origin", "another site's page may not call this".into());
         }
         let is_own = |origin: &HeaderValue| {

@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use axum::http::header::AUTHORIZATION;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use tokio::sync::watch;
@@ -88,6 +90,22 @@ impl Access {
             caller.tenant = Some(format!("{asked:.80}"));
         }
         Ok(caller)
+    }
+
+    /// For the page, whose token may be a password. A browser goes on to send that by itself, so no
+    /// other route takes one.
+    pub(super) fn viewer(&self, headers: &HeaderMap) -> Reply<Caller> {
+        let as_bearer = || {
+            let pair = headers.get(AUTHORIZATION)?.as_bytes().strip_prefix(b"Basic ")?;
+            let pair = STANDARD.decode(pair).ok()?;
+            let password = &pair[pair.iter().position(|byte| *byte == b':')? + 1..];
+            HeaderValue::from_bytes(&[b"Bearer ", password].concat()).ok()
+        };
+        let mut headers = headers.clone();
+        if let Some(bearer) = as_bearer() {
+            headers.insert(AUTHORIZATION, bearer);
+        }
+        self.caller(&headers)
     }
 
     fn bearer(&self, headers: &HeaderMap) -> Reply<Caller> {

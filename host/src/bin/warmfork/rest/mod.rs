@@ -16,6 +16,7 @@ mod labels;
 mod meta;
 mod network;
 mod operator;
+pub mod page;
 mod pools;
 mod processes;
 pub mod roles;
@@ -101,6 +102,8 @@ pub fn router(controller: Controller, options: Options) -> Router {
         .route("/healthz", get(meta::health))
         .route("/version", get(meta::version))
         .route("/metrics", get(meta::metrics))
+        .route("/ui", get(page::page))
+        .route("/ui/state", get(page::state))
         .route("/openapi.json", get(meta::openapi))
         .route(
             "/v1/snapshots",

@@ -45,10 +45,13 @@ pub struct Usage {
     cpu_ms: u64,
     /// Beside the files that it shares, such as its snapshot.
     memory_bytes: u64,
+    /// The rest of what it has in memory, which others have too or could.
+    shared_bytes: u64,
 }
 
 impl From<warmfork::Usage> for Usage {
     fn from(usage: warmfork::Usage) -> Self {
-        Self { cpu_ms: usage.cpu_time.as_millis() as u64, memory_bytes: usage.memory_bytes }
+        let warmfork::Usage { cpu_time, memory_bytes, shared_bytes, .. } = usage;
+        Self { cpu_ms: cpu_time.as_millis() as u64, memory_bytes, shared_bytes }
     }
 }
