@@ -25,6 +25,15 @@ pub enum Kind {
     Firecracker,
 }
 
+impl From<Engine> for Kind {
+    fn from(engine: Engine) -> Self {
+        match engine {
+            Engine::Builtin => Self::Builtin,
+            Engine::Firecracker => Self::Firecracker,
+        }
+    }
+}
+
 pub fn run(kinds: &[Kind], warmfork: &Path, data_parent: &Path) -> Result<String> {
     let heading = ["", "", "ms in a tenth", "ms in the crowd", "ratio (goal: at most 2)"];
     let mut rows = vec![heading.map(String::from).to_vec()];

@@ -1,10 +1,11 @@
 //! The host's own counters, and waiting for it to go idle.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::sleep;
 use std::time::Duration;
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 const MEMORY_LINES: [&str; 8] = [
     "AnonPages:",
@@ -22,6 +23,18 @@ const WINDOW: Duration = Duration::from_millis(500);
 const MAX_WINDOWS: usize = 10;
 const QUIET_TICKS: u64 = 2;
 const STEADY_KIB: u64 = 512;
+
+static IS_STOPPED: AtomicBool = AtomicBool::new(false);
+
+/// Has every later step fail, so that what has been made is cleared away.
+pub fn stop() {
+    IS_STOPPED.store(true, Ordering::Relaxed);
+}
+
+pub fn check_goes_on() -> Result<()> {
+    ensure!(!IS_STOPPED.load(Ordering::Relaxed), "it was interrupted");
+    Ok(())
+}
 
 pub fn time_limit(seconds: u32) -> Duration {
     let scale = env::var("WARMFORK_TIME_SCALE").ok().and_then(|scale| scale.parse().ok());
@@ -43,6 +56,7 @@ pub fn vm_exits() -> Option<u64> {
 
 /// Waits, for a bounded time, for deferred work such as a VM's teardown. Says whether it ended.
 pub fn settle() -> Result<bool> {
+    check_goes_on()?;
     let mut before = (busy_ticks()?, memory_kib()?);
     for _ in 0..MAX_WINDOWS {
         sleep(WINDOW);

@@ -13,6 +13,7 @@
 //! | `delete` | the request to delete that child, to the reply |
 //! | `fan25` | one create request for 25, to the last of 25 answers, asked for at once |
 //! | `memory` | the host's growth per child, from before `fan25` until it has settled after it |
+//! | `fan100`, `fan1000` | those two for more children, who are asked over 100 connections |
 //! | `pause` | the `pause_ms` of a diff branch, 64 MiB dirty, checked against a guest's heartbeat |
 //! | `branch` | the request for such a branch, to the answer of the new snapshot's first child |
 //! | `dirty` | warmfork only: `pause` with 16 and with 256 MiB dirty, in a quiet guest and in a busy one that rewrites them without end |
@@ -38,78 +39,36 @@
 
 mod api;
 mod branches;
-pub mod crowd;
+mod crowd;
 mod host;
 mod http;
 pub mod ladder;
 mod measures;
+mod options;
 mod pools;
 mod report;
 mod target;
 mod tree;
-pub mod upload;
+mod upload;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 
-pub use measures::Measure;
-pub use report::Report;
-pub use target::Engine;
-use target::Target;
-
-#[derive(clap::Args)]
-pub struct Options {
-    /// The engines to measure [default: builtin, and firecracker if it is installed]
-    #[arg(long, value_enum, value_delimiter = ',')]
-    engines: Vec<Engine>,
-    /// The measures to take [default: all]
-    #[arg(long, value_enum, value_delimiter = ',')]
-    measures: Vec<Measure>,
-    /// Take each measure this many times, and report the median and the spread
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
-    runs: u32,
-    /// A forkd server to compare with, as http://HOST:PORT
-    #[arg(long, value_name = "URL", requires = "peer_tag")]
-    peer_url: Option<String>,
-    /// The peer's snapshot, with numpy loaded
-    #[arg(long, value_name = "TAG", requires = "peer_url")]
-    peer_tag: Option<String>,
-    /// A shell command to run first, which returns when the peer serves
-    #[arg(long, value_name = "COMMAND", requires = "peer_url")]
-    peer_start: Option<String>,
-    /// Measure the peer alone
-    #[arg(long, requires = "peer_url", conflicts_with = "engines")]
-    pub peer_only: bool,
-    /// Also measure each engine with a guest of this much memory, and a disk 16 times as large
-    #[arg(long, value_name = "MIB")]
-    large: Option<u32>,
-    /// Measure these rungs' runs and callbacks instead [default: all but microvm]
-    #[arg(long, value_enum, value_delimiter = ',', num_args = 0..=1, default_missing_value = "monty,wasm,forkserver,container", conflicts_with_all = ["engines", "measures", "peer_url", "large"])]
-    pub rungs: Option<Vec<ladder::Rung>>,
-    /// Measure a 1 GiB upload to a forkserver sandbox instead, beside cp
-    #[arg(long, conflicts_with_all = ["rungs", "engines", "measures", "peer_url", "large", "json"])]
-    pub upload: bool,
-    /// Measure a create, a listing and a delete in a crowd instead, beside a tenth of it
-    #[arg(long, value_enum, value_delimiter = ',', num_args = 0..=1, default_missing_value = "forkserver", conflicts_with_all = ["rungs", "upload", "engines", "measures", "peer_url", "large", "json"])]
-    pub crowd: Option<Vec<crowd::Kind>>,
-    /// The Python that the rungs are compared with. It needs numpy and pandas
-    #[arg(long, value_name = "PATH", default_value = "/usr/bin/python3")]
-    python: PathBuf,
-    /// Where warmfork's data folders are made
-    #[arg(long, value_name = "DIR", default_value = "/dev/shm")]
-    pub data_parent: PathBuf,
-    /// Print JSON in place of the table
-    #[arg(long)]
-    pub json: bool,
-}
+pub use host::stop;
+use measures::Measure;
+pub use options::Options;
+use report::Report;
+pub use target::use_firecracker;
+use target::{Engine, Target};
 
 /// Sets the targets up, and takes the measures. One that fails is a problem in the report.
-pub fn run(options: &Options, warmfork: &Path) -> Result<Report> {
+fn run(options: &Options, warmfork: &Path) -> Result<Report> {
     let targets = start_targets(options, warmfork)?;
-    let wanted =
-        if options.measures.is_empty() { Measure::value_variants() } else { &options.measures };
+    let mut usual = Measure::value_variants().to_vec();
+    usual.retain(|measure| !matches!(measure, Measure::Fan100 | Measure::Fan1000));
+    let wanted = if options.measures.is_empty() { &usual } else { &options.measures };
     let mut report = Report::new(targets.iter().map(|target| target.name), options.runs);
     for run in 1..=options.runs {
         for target in &targets {
@@ -121,17 +80,12 @@ pub fn run(options: &Options, warmfork: &Path) -> Result<Report> {
 }
 
 fn start_targets(options: &Options, warmfork: &Path) -> Result<Vec<Target>> {
-    let engines = match &options.engines[..] {
-        [] if options.peer_only => Vec::new(),
-        [] => Engine::installed(),
-        named => Engine::value_variants().iter().copied().filter(|it| named.contains(it)).collect(),
-    };
     let mut targets = Vec::new();
     if let (Some(url), Some(tag)) = (&options.peer_url, &options.peer_tag) {
         let peer = Target::peer(url, tag, options.peer_start.as_deref());
         targets.push(peer.context("cannot use the peer")?);
     }
-    for engine in engines {
+    for engine in options.chosen_engines() {
         let failure = || format!("cannot start warmfork on {}", engine.name());
         let target =
             Target::warmfork(warmfork, engine, &options.data_parent).with_context(failure)?;

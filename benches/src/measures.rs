@@ -13,7 +13,7 @@ use crate::{branches, host, pools, tree};
 const QUESTION: &str = "numpy.zeros(5).tolist()";
 const ANSWER: &str = "[0.0, 0.0, 0.0, 0.0, 0.0]";
 pub const SINGLE_CHILDREN: usize = 7;
-const FAN: usize = 25;
+const MOST_CONNECTIONS: usize = 100;
 
 #[derive(clap::ValueEnum, Clone, Copy, PartialEq)]
 pub enum Measure {
@@ -23,6 +23,8 @@ pub enum Measure {
     Delete,
     Fan25,
     Memory,
+    Fan100,
+    Fan1000,
     Pause,
     Branch,
     Dirty,
@@ -34,9 +36,11 @@ pub enum Measure {
 pub fn take(target: &Target, wanted: &[Measure], report: &mut Report) {
     use Measure::*;
     type Experiment = fn(&mut Trial) -> Result<()>;
-    let experiments: [(&str, &[Measure], Experiment); 7] = [
+    let experiments: [(&str, &[Measure], Experiment); 9] = [
         ("single children", &[First, Eval, Exec, Delete], single_children),
-        ("fan25", &[Fan25, Memory], fan_out),
+        ("fan25", &[Fan25, Memory], |it| fan_out(it, 25, [Figure::Fan25, Figure::Memory])),
+        ("fan100", &[Fan100], |it| fan_out(it, 100, [Figure::Fan100, Figure::Memory100])),
+        ("fan1000", &[Fan1000], |it| fan_out(it, 1000, [Figure::Fan1000, Figure::Memory1000])),
         ("pause", &[Pause], branches::pause),
         ("branch", &[Branch], branches::branch),
         ("dirty", &[Dirty], branches::pause_by_dirty_size),
@@ -178,26 +182,27 @@ fn single_child(trial: &mut Trial) -> Result<Vec<(Figure, f64)>> {
     Ok(figures)
 }
 
-fn fan_out(trial: &mut Trial) -> Result<()> {
-    let target = trial.target;
-    let mut clients = (0..FAN).map(|_| Client::connect(target)).collect::<Result<Vec<_>>>()?;
+fn fan_out(trial: &mut Trial, count: usize, [time, memory]: [Figure; 2]) -> Result<()> {
+    let (target, connections) = (trial.target, count.min(MOST_CONNECTIONS));
+    let mut clients =
+        (0..connections).map(|_| Client::connect(target)).collect::<Result<Vec<_>>>()?;
     trial.settle()?;
     let before = host::memory_kib()?;
     let ((), all_answered) = timed(|| {
-        let ids = trial.create(&mut clients[0], &target.tag, FAN)?;
+        let ids = trial.create(&mut clients[0], &target.tag, count)?;
         thread::scope(|scope| {
-            let ask = |(client, id): (&mut Client, &String)| client.expect(id, QUESTION, ANSWER);
-            let calls: Vec<_> =
-                clients.iter_mut().zip(&ids).map(|pair| scope.spawn(move || ask(pair))).collect();
+            let ask = |(client, ids): (&mut Client, &[String])| {
+                ids.iter().try_for_each(|id| client.expect(id, QUESTION, ANSWER))
+            };
+            let shares = clients.iter_mut().zip(ids.chunks(count.div_ceil(connections)));
+            let calls: Vec<_> = shares.map(|share| scope.spawn(move || ask(share))).collect();
             calls.into_iter().try_for_each(|call| call.join().expect("a call does not panic"))
         })
     })?;
-    // Work that a server puts off until after the answers is counted too. Twenty-five idle guests
+    // Work that a server puts off until after the answers is counted too. So many idle guests
     // may well keep a host from going quiet, so that is not remarked on.
     host::settle()?;
     let growth_mib = (host::memory_kib()? as f64 - before as f64) / 1024.0;
-    trial
-        .figures
-        .extend([(Figure::Fan25, all_answered), (Figure::Memory, growth_mib / FAN as f64)]);
+    trial.figures.extend([(time, all_answered), (memory, growth_mib / count as f64)]);
     Ok(())
 }

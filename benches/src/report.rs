@@ -16,6 +16,10 @@ pub enum Figure {
     Delete,
     Fan25,
     Memory,
+    Fan100,
+    Memory100,
+    Fan1000,
+    Memory1000,
     Pause,
     Heartbeat,
     Branch,
@@ -44,6 +48,8 @@ impl Figure {
             Self::Delete => Measure::Delete,
             Self::Fan25 => Measure::Fan25,
             Self::Memory => Measure::Memory,
+            Self::Fan100 | Self::Memory100 => Measure::Fan100,
+            Self::Fan1000 | Self::Memory1000 => Measure::Fan1000,
             Self::Pause | Self::Heartbeat => Measure::Pause,
             Self::Branch => Measure::Branch,
             Self::Pause16 | Self::Pause256 | Self::Busy16 | Self::Busy256 => Measure::Dirty,
@@ -59,7 +65,9 @@ impl Figure {
 
     fn unit(self) -> &'static str {
         match self {
-            Self::Memory | Self::Changed | Self::Stored => "MiB",
+            Self::Memory | Self::Memory100 | Self::Memory1000 | Self::Changed | Self::Stored => {
+                "MiB"
+            }
             Self::Exits | Self::Faults => "per fork",
             _ => "ms",
         }

@@ -2,8 +2,9 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::OnceLock;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 use std::{env, fs};
@@ -12,12 +13,22 @@ use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
 use crate::api::Client;
-use crate::host::time_limit;
+use crate::host::{check_goes_on, time_limit};
 
 /// The name of the target that ratios are taken to.
 pub const PEER: &str = "peer";
 const TAG: &str = "bench";
 const POLL: Duration = Duration::from_millis(50);
+/// The other settings are the operator's, and could have a daemon of ours join their fleet.
+const KEPT_SETTINGS: [&str; 5] =
+    ["CACHE_DIR", "DEBIAN_MIRROR", "FIRECRACKER", "OCI_RUNTIME", "TIME_SCALE"];
+
+static FIRECRACKER: OnceLock<PathBuf> = OnceLock::new();
+
+/// For one that no variable names, and that is not on `PATH`.
+pub fn use_firecracker(binary: PathBuf) {
+    let _ = FIRECRACKER.set(binary);
+}
 
 #[derive(clap::ValueEnum, Clone, Copy, PartialEq)]
 pub enum Engine {
@@ -43,7 +54,8 @@ impl Engine {
     pub(crate) fn installed() -> Vec<Self> {
         let path = env::var_os("PATH").unwrap_or_default();
         let on_path = env::split_paths(&path).any(|folder| folder.join("firecracker").is_file());
-        if on_path || env::var_os("WARMFORK_FIRECRACKER").is_some_and(|named| !named.is_empty()) {
+        let is_named = env::var_os("WARMFORK_FIRECRACKER").is_some_and(|named| !named.is_empty());
+        if on_path || is_named || FIRECRACKER.get().is_some() {
             return vec![Self::Builtin, Self::Firecracker];
         }
         eprintln!("bench: Firecracker is not installed, so only the built-in engine is measured");
@@ -100,7 +112,10 @@ impl Target {
     }
 
     fn start(name: &'static str, tag: &str, mut serve: Command, folder: TempDir) -> Result<Self> {
+        check_goes_on()?;
         let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+        // A large create must not outlast the connections that wait for it.
+        serve.arg(format!("--client-timeout-secs={}", time_limit(600).as_secs()));
         let process = serve.args(["--bind", &address.to_string()]).spawn()?;
         let daemon = Some(Daemon { process, folder });
         let mut target =
@@ -153,11 +168,19 @@ fn command(binary: &Path, subcommand: &str, engine: Engine, folder: &Path) -> Co
         .args([subcommand, "--engine", engine.name()])
         .arg("--data-dir")
         .arg(folder.join("data"));
+    for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+        let setting = name.strip_prefix("WARMFORK_").or(name.strip_prefix("FORKD_"));
+        if setting.is_some_and(|setting| !KEPT_SETTINGS.contains(&setting)) {
+            command.env_remove(name);
+        }
+    }
+    command.envs(FIRECRACKER.get().map(|binary| ("WARMFORK_FIRECRACKER", binary)));
     command.stdin(Stdio::null()).stdout(io::stderr());
     command
 }
 
 fn run_to_end(command: &mut Command) -> Result<()> {
+    check_goes_on()?;
     let status = command.stdout(io::stderr()).status();
     let status = status.with_context(|| format!("cannot start {command:?}"))?;
     ensure!(status.success(), "{command:?} failed ({status})");
