@@ -5,7 +5,6 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
-use warmfork_bench::crowd;
 use warmfork_bench::ladder::Rung;
 
 use crate::cargo::{self, Programs};
@@ -59,20 +58,17 @@ pub fn main(args: Args) -> Result<u8> {
     let _ = fs::remove_file(&report);
 
     let rungs = args.options.rungs.as_deref();
-    let needs_kvm = !args.options.upload
-        && args.options.crowd.as_deref() != Some(&[crowd::Kind::Forkserver])
-        && rungs.is_none_or(|rungs| rungs.contains(&Rung::Microvm));
     if rungs.is_some_and(|rungs| rungs != [Rung::Microvm]) {
         machine::ensure_programs(&[("crun", "crun")])?;
         if Command::new("/usr/bin/python3").args(["-c", "import pandas"]).read().is_err() {
             machine::install(&["python3-pandas"])?;
         }
     }
-    let code = if !needs_kvm || machine::has_hardware_virtualisation()? {
+    let code = if !args.options.needs_kvm() || machine::has_hardware_virtualisation()? {
         machine::ensure_image_tools()?;
         let mut command = Command::new(bench);
         command.envs(warmfork.map(|path| ("WARMFORK_BIN", path)));
-        command.args(options).arg("--save").arg(&report).exit_code()?
+        command.arg("--save").arg(&report).args(options).exit_code()?
     } else {
         let virtual_clock = !args.real_clock;
         let clock = if virtual_clock { "lab's virtual clock" } else { "lab's real clock" };

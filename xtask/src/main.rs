@@ -4,6 +4,7 @@ mod bench;
 mod cargo;
 mod debian;
 mod demo;
+mod dist;
 mod fuzz;
 mod lab;
 mod machine;
@@ -30,6 +31,8 @@ enum Task {
     Fuzz(fuzz::Args),
     /// Put daemons under mixed load, and kill them and their sandboxes
     Soak(soak::Args),
+    /// Make a tarball, a Debian package, a wheel and an npm package
+    Dist(dist::Args),
 }
 
 fn main() -> ExitCode {
@@ -40,6 +43,7 @@ fn main() -> ExitCode {
         Task::Bench(args) => bench::main(args),
         Task::Fuzz(args) => fuzz::main(args),
         Task::Soak(args) => soak::main(args),
+        Task::Dist(args) => dist::main(args),
     };
     outcome.map(ExitCode::from).unwrap_or_else(|error| {
         say!("error: {error:#}");

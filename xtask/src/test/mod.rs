@@ -1,9 +1,10 @@
 //! Every check of the project: lints, the tests that need no guest, and the real-guest suite.
 
 mod images;
+mod installs;
 mod lint;
 mod suites;
-mod tools;
+pub mod tools;
 
 use std::panic::resume_unwind;
 use std::thread::{self, ScopedJoinHandle};
@@ -67,7 +68,7 @@ pub fn main(args: Args) -> Result<u8> {
     let without_guests = subject.as_ref().filter(|_| !args.guests);
     // The lab has one CPU, so the others compile meanwhile. They run no tests, which would starve it.
     thread::scope(|scope| {
-        let compiling = scope.spawn(|| lint_and_compile(&args, without_guests.is_some()));
+        let compiling = scope.spawn(|| lint_and_compile(&args, without_guests));
         let guests = subject.as_ref().filter(|_| !args.quick);
         let tested = guests.map_or(Ok(()), |subject| test_guests(&args, subject, &mut steps));
         steps.done.extend(joined(compiling).done);
@@ -86,15 +87,18 @@ pub fn main(args: Args) -> Result<u8> {
 }
 
 /// Leaves the calling thread, and so all that it starts, at the lowest priority.
-fn lint_and_compile(args: &Args, builds_tests: bool) -> Steps {
+fn lint_and_compile(args: &Args, subject: Option<&Subject>) -> Steps {
     // SAFETY: nice takes an integer only.
     unsafe { libc::nice(19) };
     let mut steps = Steps::default();
     if args.lint || args.filter.is_none() && !args.guests {
         lint::run(&mut steps);
     }
-    if builds_tests {
+    if let Some(subject) = subject {
         steps.run("building the tests without guests", suites::build_tests_without_guests);
+        if args.filter.as_ref().is_none_or(|list| list.split(',').any(|it| it == "installs")) {
+            steps.run("installs", || installs::check(&subject.warmfork));
+        }
     }
     steps
 }

@@ -21,7 +21,8 @@ const EXTRA_PACKAGES: [&[&str]; 2] =
     [&["crun", "jq"], &["python3-matplotlib", "python3-munkres", "python3-pandas"]];
 
 /// What tests run beside warmfork, each with its package.
-const TEST_PROGRAMS: [(&str, &str); 16] = [
+const TEST_PROGRAMS: [(&str, &str); 17] = [
+    ("chromium", "chromium"),
     ("cpio", "cpio"),
     ("crun", "crun"),
     ("curl", "curl"),
@@ -42,7 +43,7 @@ const TEST_PROGRAMS: [(&str, &str); 16] = [
 
 /// What the suites test, and with what.
 pub struct Subject {
-    warmfork: PathBuf,
+    pub warmfork: PathBuf,
     guest_suite: PathBuf,
     clients: PathBuf,
     size: &'static str,

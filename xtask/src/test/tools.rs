@@ -21,6 +21,7 @@ const NODE_CLIENTS: [&str; 1] = ["@deeplethe/forkd@0.5.3"];
 /// For `sdk/python` and `tests/sdk`, and the official client of our MCP server.
 const SDK_PYTHON: [&str; 5] =
     ["httpx==0.28.1", "mcp==2.3.0", "pg8000==1.31.6", "pytest==9.2.0", "schemathesis==4.32.5"];
+const WHEEL_TOOLS: [&str; 2] = ["flit_core==3.12.0", "wheel==0.45.1"];
 /// The types are those of the oldest Node that the SDK supports.
 const SDK_TYPESCRIPT: [&str; 2] = ["typescript@7.0.2", "@types/node@18"];
 
@@ -29,6 +30,13 @@ pub fn python_linters() -> Result<PathBuf> {
     let venv = cargo::target_dir().join("linters");
     install_once(&venv, &PYTHON_LINTERS, pip_install)?;
     Ok(venv.join("bin"))
+}
+
+/// Gives a `python` that has those.
+pub fn wheel_tools() -> Result<PathBuf> {
+    let venv = cargo::target_dir().join("wheel-tools");
+    install_once(&venv, &WHEEL_TOOLS, pip_install)?;
+    Ok(venv.join("bin/python"))
 }
 
 /// The folder of `venv/`, `sdk/` and `node_modules/`.
