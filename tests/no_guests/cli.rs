@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use serde_json::Value;
 use warmfork_tests::{Daemon, Finish, Release, scratch, warmfork};
 
-fn has_virtualisation() -> bool {
+pub fn has_virtualisation() -> bool {
     fs::read_to_string("/proc/cpuinfo")
         .unwrap()
         .split_whitespace()

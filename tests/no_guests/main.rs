@@ -3,6 +3,7 @@
 mod access;
 mod cli;
 mod connections;
+mod first_steps;
 mod front_door;
 mod requests;
 mod stored;

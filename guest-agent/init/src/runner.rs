@@ -38,9 +38,11 @@ pub fn install(surroundings: &Surroundings) -> io::Result<String> {
     let python = surroundings.find_program("python3");
     let python = python.or_else(|| surroundings.find_program("python").filter(is_third));
     let missing = || {
-        let hint =
-            surroundings.find_program("node").map_or("", |_| "; build with the language `node`");
-        io::Error::new(io::ErrorKind::NotFound, format!("the image has no Python{hint}"))
+        let fix = match surroundings.find_program("node") {
+            Some(_) => "build with the language `node`",
+            None => "build from one that has python3, or run a command in place of code",
+        };
+        io::Error::new(io::ErrorKind::NotFound, format!("the image has no Python. Fix: {fix}"))
     };
     for (name, source) in MODULES {
         std::fs::write(format!("{AGENT_DIR}/{name}"), source)?;

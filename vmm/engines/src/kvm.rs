@@ -35,7 +35,7 @@ impl Kvm {
             return Err(Error::Unavailable(
                 "KVM is unavailable: the CPU shows neither vmx nor svm. Fix: enable virtualisation \
                  in the firmware or nested virtualisation in the hypervisor, or use a bare-metal \
-                 host. `cargo xtask lab -- COMMAND` runs a command on an emulated one"
+                 host. In a clone of the source, `cargo xtask lab -- COMMAND` runs on an emulated one"
                     .into(),
             ));
         }

@@ -4,7 +4,10 @@ mod cli;
 mod door;
 mod fail_point;
 mod front;
+#[cfg(test)]
+mod interface;
 mod mcp;
+mod progress;
 mod rest;
 mod text;
 
@@ -51,7 +54,7 @@ fn main() -> ExitCode {
         status
     });
     ExitCode::from(status.unwrap_or_else(|error: anyhow::Error| {
-        text::note(format_args!("{error:#}"));
+        text::note(cli::advice::explain(&error));
         failure
     }))
 }
@@ -61,10 +64,15 @@ fn start_logging(format: LogFormat) {
     let filter: Targets = wanted.unwrap_or_else(|| Targets::new().with_default(LevelFilter::INFO));
     let fail_point = fail_point::from_env();
     let filter = fail_point.iter().fold(filter, |it, _| it.with_target("step", LevelFilter::TRACE));
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    let lines = tracing_subscriber::fmt::layer().with_writer(|| progress::Log).with_target(false);
     let lines = match format {
         LogFormat::Text => lines.boxed(),
         LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
     };
     tracing_subscriber::registry().with(lines).with(fail_point).with(filter).init();
+}
+
+/// Locks plain data, which a panic elsewhere cannot leave half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

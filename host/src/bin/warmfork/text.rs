@@ -6,6 +6,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
+use crate::progress;
+
 /// A file's text, without the byte-order mark that some editors add.
 pub fn read_file(path: &Path, what: &str) -> Result<String> {
     let bytes =
@@ -21,12 +23,12 @@ pub fn decode(bytes: Vec<u8>) -> Option<String> {
 
 /// A line of our own, on standard error.
 pub fn note(message: impl Display) {
-    let _ = writeln!(io::stderr(), "warmfork: {message}");
+    let _ = progress::around(|| writeln!(io::stderr(), "warmfork: {message}"));
 }
 
 /// A line of results. Unlike `println!`, it does not panic when the reader has left.
 pub fn line(text: impl Display) {
-    let _ = writeln!(io::stdout(), "{text}");
+    let _ = progress::around(|| writeln!(io::stdout(), "{text}"));
 }
 
 pub fn json(value: &impl serde::Serialize) -> Result<()> {

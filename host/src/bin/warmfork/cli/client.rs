@@ -10,6 +10,7 @@ use ureq::http::{Method, Request, Response};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{AsSendBody, Body};
 
+use super::advice::Refusal;
 use super::unix_socket;
 use crate::door::listener::socket_path;
 use crate::rest::wire::ErrorBody;
@@ -122,7 +123,7 @@ impl Daemon {
         }
         let bytes = response.body_mut().with_config().read_to_vec()?;
         Err(match serde_json::from_slice::<ErrorBody>(&bytes) {
-            Ok(body) => anyhow!(body.error),
+            Ok(body) => Refusal(body).into(),
             Err(_) => anyhow!("{} answered {}", self.base(), response.status()),
         })
     }

@@ -45,7 +45,7 @@ fn word(status: CheckStatus) -> &'static str {
     match status {
         CheckStatus::Ok => "ok",
         CheckStatus::Warn => "warn",
-        CheckStatus::Error => "error",
+        _ => "error",
     }
 }
 

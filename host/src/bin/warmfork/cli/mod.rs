@@ -1,5 +1,7 @@
 //! The command line: its flags, and which command does what.
 
+pub mod advice;
+mod bench;
 mod branch;
 mod build;
 pub mod client;
@@ -10,6 +12,7 @@ mod front;
 mod host_setup;
 mod lineage;
 mod listings;
+mod manual;
 mod mcp;
 mod nodes;
 mod operator;
@@ -17,6 +20,7 @@ mod packs;
 mod remote;
 mod report;
 mod run;
+mod selftest;
 mod serve;
 mod shell;
 pub mod signals;
@@ -27,6 +31,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use warmfork::{Config, Engine, Isolation};
+
+use crate::progress::Progress;
 
 /// When a command that passes on the code's exit status fails itself.
 const EXIT_NOT_RUN: u8 = 125;
@@ -105,6 +111,10 @@ enum Command {
     Mcp(mcp::Arguments),
     /// Say what works on this host, why the rest does not, and the fix
     Doctor(doctor::Arguments),
+    /// Check that guests stay whole across forks on this host, and print a report to share
+    Selftest(selftest::Arguments),
+    /// Measure this host, beside any forkd server
+    Bench(Box<bench::Arguments>),
     /// Say how a daemon's rungs stand
     Status(operator::Operation),
     /// Have a daemon ready a rung's parent
@@ -158,6 +168,29 @@ enum Command {
     /// Install something that warmfork can use, or ready the host for it
     #[command(subcommand)]
     Setup(doctor::Setup),
+    /// Print the script that completes these commands in a shell
+    Completions(manual::Completions),
+    /// Print the manual page, for `man -l -`
+    Man,
+}
+
+impl Command {
+    /// What to call it if it is slow. The rest are quick, serve, or show what the user's code prints.
+    fn work(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Build(_) => "building",
+            Self::Doctor(_) | Self::Selftest(_) | Self::Status(_) => "checking",
+            Self::Warm(_) => "warming",
+            Self::Drain(_) => "draining",
+            Self::Cp(_) | Self::Compact(_) | Self::Pack(_) | Self::Unpack(_) => "copying",
+            Self::Branch(_) | Self::Pause(_) => "storing",
+            Self::Rollback(_) | Self::Resume(_) => "restoring",
+            Self::Kill(_) | Self::Rmi(_) | Self::Prune | Self::Reap(_) => "deleting",
+            Self::Push(_) => "uploading",
+            Self::Pull(_) | Self::Setup(doctor::Setup::Firecracker { .. }) => "downloading",
+            _ => return None,
+        })
+    }
 }
 
 impl Arguments {
@@ -176,7 +209,8 @@ impl Arguments {
 
     /// Returns the exit status.
     pub async fn run(self) -> Result<u8> {
-        let config = || self.settings.config();
+        let (config, _progress) =
+            (|| self.settings.config(), self.command.work().map(Progress::of));
         match self.command {
             Command::Run(command) => command.run(config()?).await,
             Command::Build(command) => command.run(config()?).await,
@@ -186,6 +220,10 @@ impl Arguments {
             Command::Shell(command) => command.run().await,
             Command::Cp(command) => command.run(),
             Command::Doctor(command) => command.run(config()?).await,
+            Command::Selftest(command) => command.run(config()?).await,
+            Command::Bench(command) => command.run(config()?).await,
+            Command::Completions(command) => command.run(),
+            Command::Man => manual::man(),
             Command::Status(command) => command.status(),
             Command::Warm(command) => command.run(),
             Command::Reap(command) => command.reap(),

@@ -153,7 +153,7 @@ impl Kill {
 pub fn deletion_status(name: &str, result: Result<()>) -> u8 {
     match &result {
         Ok(()) => text::line(name),
-        Err(error) => text::note(format_args!("{error:#}")),
+        Err(error) => text::note(super::advice::explain(error)),
     }
     result.is_err().into()
 }

@@ -9,6 +9,9 @@ use crate::text;
 
 /// Writes the code's own bytes, with `label` before each line. Returns whether anyone still reads.
 pub fn write(stream: Stream, bytes: &[u8], label: &str) -> bool {
+    if !bytes.is_empty() {
+        crate::progress::end();
+    }
     let mut target: Box<dyn Write> = match stream {
         Stream::Stdout => Box::new(io::stdout().lock()),
         Stream::Stderr => Box::new(io::stderr().lock()),

@@ -14,6 +14,7 @@ use warmfork::{
 
 use super::signals::with_controller;
 use super::{EXIT_NOT_RUN, report};
+use crate::progress::Progress;
 use crate::rest::wire::{ErrorBody, EvalReply, ExecReply};
 use crate::text;
 
@@ -102,11 +103,13 @@ impl Arguments {
         let mut env = Env::default().timeout(timeout).on_output(self.shower());
         (env.memory_mib, env.output_bytes, env.wants_value) =
             (self.memory_limit_mib, self.max_output_bytes, true);
+        let _progress = Progress::on_a_terminal("running");
         let run = async |_| (None, router.run(code, &env).await.map(|result| result.execution));
         self.report(stream::iter(0..self.n).map(&run).buffered(SNIPPETS_AT_ONCE), job).await
     }
 
     async fn run_in_sandboxes(&self, controller: &Controller, job: &Job) -> Result<u8> {
+        let progress = self.tag.is_none().then(|| Progress::of("warming the default snapshot"));
         let tag = match (&self.tag, self.rung) {
             (Some(tag), _) => tag.clone(),
             (None, Some(rung)) => {
@@ -114,10 +117,13 @@ impl Arguments {
             }
             (None, None) => controller.default_snapshot(|step| text::note(step)).await?,
         };
+        drop(progress);
+        let progress = Progress::on_a_terminal("forking");
         let fork = Fork::new(tag).count(self.n.into()).keep_seeds(self.keep_seeds);
         let fork = self.memory_limit_mib.into_iter().fold(fork, Fork::memory_limit_mib);
         let fork = self.env.iter().fold(fork, |fork, (name, value)| fork.env(name, value));
         let sandboxes = controller.fork(fork).await?;
+        drop(progress);
         let runs = stream::iter(&sandboxes).map(async |sandbox| {
             let result = match job.clone() {
                 Job::Exec(exec) => sandbox.exec(exec).await,

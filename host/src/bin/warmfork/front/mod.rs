@@ -4,7 +4,7 @@ mod creates;
 mod region;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -81,7 +81,7 @@ impl Front {
     }
 
     fn remember(&self, name: &str, index: usize) {
-        let mut remembered = self.remembered.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut remembered = crate::lock(&self.remembered);
         if remembered.len() >= MAX_REMEMBERED {
             remembered.clear();
         }
@@ -89,7 +89,7 @@ impl Front {
     }
 
     fn recall(&self, name: &str) -> Option<usize> {
-        self.remembered.lock().unwrap_or_else(PoisonError::into_inner).get(name).copied()
+        crate::lock(&self.remembered).get(name).copied()
     }
 
     async fn about_sandbox(&self, id: &str, head: &Parts, body: Body) -> Reply<Response> {
@@ -118,7 +118,7 @@ impl Front {
         let sent = self.send(&self.regions[index], head, body).await;
         if sent.is_err() {
             // Its region may have another address.
-            self.remembered.lock().unwrap_or_else(PoisonError::into_inner).remove(id);
+            crate::lock(&self.remembered).remove(id);
         }
         sent
     }

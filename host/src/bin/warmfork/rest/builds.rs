@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::SystemTime;
 
 use axum::Json;
@@ -11,7 +11,6 @@ use axum::http::StatusCode;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
-use rustix::rand::{GetRandomFlags, getrandom};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 use tracing::Instrument;
@@ -69,7 +68,7 @@ impl State {
 
 impl Builds {
     fn lock(&self) -> MutexGuard<'_, VecDeque<Job>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.0)
     }
 
     fn find(&self, id: &str) -> Reply<Job> {
@@ -87,8 +86,7 @@ impl Builds {
         }
         let oldest_ended = jobs.iter().position(|job| !job.state.borrow().is_running());
         oldest_ended.filter(|_| jobs.len() >= MAX_KEPT).map(|index| jobs.remove(index));
-        let mut random = [0; 8];
-        let _ = getrandom(&mut random, GetRandomFlags::empty());
+        let random = warmfork::random_bytes::<8>();
         let info = BuildInfo {
             id: format!("build-{}{}", hex::encode(random), daemon.id_suffix()),
             tag: build.planned_tag().into(),

@@ -3,14 +3,13 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use axum::Json;
 use axum::http::StatusCode;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use rustix::rand::{GetRandomFlags, getrandom};
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::sync::{Notify, mpsc, oneshot};
@@ -48,8 +47,7 @@ struct Printed {
 
 impl Printed {
     fn take_lines(&self) -> String {
-        let pieces =
-            std::mem::take(&mut *self.pieces.lock().unwrap_or_else(PoisonError::into_inner));
+        let pieces = std::mem::take(&mut *crate::lock(&self.pieces));
         let as_line =
             |(stream, bytes): (_, Vec<u8>)| line("output", &OutputEvent::new(stream, None, &bytes));
         pieces.into_iter().map(as_line).collect()
@@ -77,7 +75,7 @@ impl Daemon {
 
 impl Unanswered {
     fn lock(&self) -> MutexGuard<'_, HashMap<String, Waiter>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.0)
     }
 }
 
@@ -85,7 +83,7 @@ impl Line {
     pub fn listener(&self) -> impl Fn(Stream, &[u8]) + Send + Sync + 'static {
         let printed = self.printed.clone();
         move |stream, bytes| {
-            let mut pieces = printed.pieces.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut pieces = crate::lock(&printed.pieces);
             match pieces.last_mut().filter(|(last, _)| *last == stream) {
                 Some((_, earlier)) => earlier.extend(bytes),
                 None => pieces.push((stream, bytes.into())),
@@ -107,8 +105,8 @@ impl Line {
     }
 
     pub async fn ask(self, Call { name, args, kwargs, .. }: Call) -> Result<Value, CallbackError> {
-        let (disconnected, mut random) = (|| CallbackError::new("Disconnected"), [0; 16]);
-        getrandom(&mut random, GetRandomFlags::empty()).map_err(|_| disconnected())?;
+        let (disconnected, random) =
+            (|| CallbackError::new("Disconnected"), warmfork::random_bytes::<16>());
         let (id, (waiter, answer)) = (hex::encode(random) + &self.id_suffix, oneshot::channel());
         self.unanswered.lock().insert(id.clone(), (waiter, self.events.clone()));
         let _asked = Asked(self.unanswered.clone(), id.clone());

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -34,7 +34,7 @@ enum Action {
 impl Listeners {
     /// Begins to listen for a sandbox when its address is first asked for.
     pub fn address_of(&self, sandbox: &Sandbox) -> Result<SocketAddr> {
-        let mut addresses = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut addresses = crate::lock(&self.0);
         if let Some(address) = addresses.get(sandbox.id()) {
             return Ok(*address);
         }
@@ -45,7 +45,7 @@ impl Listeners {
         let (all, sandbox) = (self.clone(), sandbox.clone());
         tokio::spawn(async move {
             accept(&listener, &sandbox).await;
-            all.0.lock().unwrap_or_else(PoisonError::into_inner).remove(sandbox.id());
+            crate::lock(&all.0).remove(sandbox.id());
         });
         Ok(address)
     }

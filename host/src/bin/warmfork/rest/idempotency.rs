@@ -1,7 +1,7 @@
 //! `Idempotency-Key`: a create that is sent again gets its first reply.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use axum::Json;
@@ -159,7 +159,7 @@ fn fingerprint(path: &str, body: &[u8]) -> blake3::Hash {
 
 impl Replies {
     fn lock(&self) -> MutexGuard<'_, Ledger> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.0)
     }
 }
 
