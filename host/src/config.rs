@@ -49,8 +49,10 @@ pub struct Config {
     pub queue_time: Duration,
     /// How long its sandboxes run on after its process has ended, for another controller to adopt.
     /// With `None`, the default, it neither adopts any nor leaves a record of its own.
+    #[doc(hidden)]
     pub keep_time: Option<Duration>,
     /// A delegated cgroup, as a path, for all that must outlive this process and its own cgroup.
+    #[doc(hidden)]
     pub cgroup: Option<PathBuf>,
     pub(crate) clock: Clock,
     pub(crate) fleet: Option<crate::fleet::Fleet>,

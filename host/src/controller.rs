@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::UNIX_EPOCH;
 
 use futures_util::future::join_all;
 use tokio::sync::Notify;
@@ -150,6 +149,7 @@ impl Controller {
     }
 
     /// Fails, with the reason and the fix, if this host cannot run microVMs.
+    #[doc(hidden)]
     pub fn check_microvm(&self) -> Result<(), Error> {
         self.0.microvm().map(drop)
     }
@@ -200,7 +200,7 @@ impl Core {
     }
 
     pub fn new_id(&self, prefix: &str) -> String {
-        let seconds = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let seconds = crate::unix_now();
         let serial = self.next_serial.fetch_add(1, Ordering::Relaxed);
         format!("{prefix}-{seconds:x}-{serial:04x}{}", self.id_suffix)
     }

@@ -29,6 +29,7 @@ pub struct Check {
 
 /// How a [`Check`] stands.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum CheckStatus {
     /// It works.
     Ok,

@@ -82,6 +82,7 @@ pub struct Events {
 
 impl Events {
     /// The next event, if it has happened.
+    #[doc(hidden)]
     pub fn try_next(&mut self) -> Option<Event> {
         let kept = self.kept.borrow_and_update();
         let event = kept.get(kept.partition_point(|event| event.sequence <= self.after))?;

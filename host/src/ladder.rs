@@ -39,6 +39,7 @@ pub struct RungStatus {
 
 impl Ladder {
     /// One line for a person.
+    #[doc(hidden)]
     pub fn summary(&self) -> String {
         match &self.warm_rungs[..] {
             [] => "no rung is available, so nothing can run".into(),

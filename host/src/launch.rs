@@ -133,6 +133,7 @@ impl Launch {
 }
 
 /// The arguments that have `/bin/sh` run `script`.
+#[doc(hidden)]
 pub fn shell(script: impl Into<String>) -> [String; 3] {
     ["/bin/sh".into(), "-c".into(), script.into()]
 }

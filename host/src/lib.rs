@@ -72,6 +72,8 @@ pub use events::{Event, EventKind, Events};
 pub use execution::{Eval, Exception, Exec, Execution, Limits, Outcome, Stream};
 pub use fan_out::{BranchResult, FanOut, FanOutResult};
 pub use fork::Fork;
+#[doc(hidden)]
+pub use guest::random_bytes;
 pub use kv::{KvForkStats, KvStats, KvStore};
 pub use labels::{Selector, Update};
 pub use ladder::{Ladder, RungStatus};
@@ -102,6 +104,10 @@ pub use workspaces::{Workspace, WorkspaceStatus};
 /// Logs a point between two changes, at which a kill must do no harm.
 fn step(name: &str) {
     tracing::trace!(target: "step", step = name);
+}
+
+fn unix_now() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 /// Runs blocking work off the async threads.

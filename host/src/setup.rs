@@ -10,6 +10,7 @@ use crate::{Config, Error, ErrorCode, Snapshots, blocking};
 /// Where to get Firecracker. The default is the makers' release that warmfork is tested with.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct FirecrackerRelease {
     /// The address of the release archive, or of a mirror's copy.
     pub url: String,

@@ -11,6 +11,7 @@ use crate::{Config, Controller, Error, ErrorCode, lock};
 /// The most that a controller may hold. `None` is no limit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Quota {
     /// Sandboxes that have not been deleted, with the snippets and builds that are running.
     pub sandboxes: Option<u64>,
@@ -24,6 +25,7 @@ impl Controller {
     /// Starts a controller on the folder `tenants/NAME` of this one's data folder. The two have the
     /// same settings, floor and memory budget, and neither sees what the other holds. Each is shut
     /// down by itself.
+    #[doc(hidden)]
     pub async fn start_tenant(&self, name: &str) -> Result<Self, Error> {
         let (own, name) = (&self.0.config, checked_name("tenant's name", name)?);
         let config = Config {
@@ -37,6 +39,7 @@ impl Controller {
     }
 
     /// Limits what it takes from now on. Nothing that it already has is ended.
+    #[doc(hidden)]
     pub fn set_quota(&self, quota: Quota) {
         lock(&self.0.account.0).quota = quota;
     }

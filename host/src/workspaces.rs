@@ -98,7 +98,7 @@ impl Controller {
                 id: String::new(),
                 source_snapshot_tag: fork.tag.clone(),
                 memory_limit_mib: fork.memory_limit_mib,
-                created_at_unix: now(),
+                created_at_unix: crate::unix_now(),
                 last_active_unix: 0,
                 sandbox_id: None,
                 was_suspended: false,
@@ -319,7 +319,7 @@ impl Controller {
     }
 
     async fn write_record(&self, name: &str, mut record: Record) -> Result<Workspace, Error> {
-        record.last_active_unix = now();
+        record.last_active_unix = crate::unix_now();
         let (key, body) = (name.to_owned(), serde_json::json!(record).to_string());
         self.0
             .snapshots
@@ -354,8 +354,4 @@ fn state_tag(name: &str) -> String {
 
 fn is_not_found(error: Error) -> bool {
     error.code() == ErrorCode::WorkspaceNotFound
-}
-
-fn now() -> u64 {
-    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

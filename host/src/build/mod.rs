@@ -20,7 +20,6 @@ mod stage;
 mod step;
 
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
 
 pub use request::Build;
 pub(crate) use request::check_modules;
@@ -69,7 +68,7 @@ struct Outlet {
 
 impl Outlet {
     fn origin(&self) -> Origin {
-        let created_at_unix = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let created_at_unix = crate::unix_now();
         Origin { created_at_unix, stages: self.stages.clone(), ..Origin::default() }
     }
 }

@@ -115,6 +115,7 @@ impl Build {
     }
 
     /// The name that the snapshot will have. It is empty if a recipe gave none.
+    #[doc(hidden)]
     pub fn planned_tag(&self) -> &str {
         &self.tag
     }
@@ -267,6 +268,7 @@ impl Build {
     }
 
     /// Whether it reads any path of the host's that its author chose.
+    #[doc(hidden)]
     pub fn names_paths(&self) -> bool {
         let is_local =
             matches!(&self.root, Root::Image(Ok(source)) if !matches!(source, Source::Registry(_)));

@@ -90,6 +90,7 @@ impl Bridge {
         }
         // A task of its own, which a panic ends alone, and which ends with this future.
         let (mut task, callbacks) = (JoinSet::new(), self.callbacks.clone());
+        // Already now, since the run may end before the task begins.
         callbacks.note_firing();
         task.spawn(async move { callbacks.call(call).await });
         match tokio::time::timeout(self.time_limit, task.join_next()).await {

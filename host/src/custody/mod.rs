@@ -132,12 +132,14 @@ impl Core {
 impl Controller {
     /// Has a controller that starts on its data folder from now on wait to adopt its sandboxes.
     /// One that starts earlier runs beside it, and adopts nothing.
+    #[doc(hidden)]
     pub fn expect_successor(&self) {
         self.0.custody.get().map(|custody| lock(&custody.serving).take());
     }
 
     /// Like [`Self::shut_down`], but its sandboxes run on for [`crate::Config::keep_time`]. The
     /// process must then end by [`std::process::exit`], since what is dropped is ended.
+    #[doc(hidden)]
     pub async fn hand_over(&self) {
         let core = &self.0;
         if core.custody.get().is_none() || core.config.keep_time == Some(Duration::ZERO) {

@@ -128,6 +128,7 @@ impl Controller {
     }
 
     /// How many fan-outs have shared pages (`forked`), and how many fell back, by reason.
+    #[doc(hidden)]
     pub fn sharing_attempts(&self) -> BTreeMap<&'static str, u64> {
         lock(&self.0.sharing_attempts).clone()
     }

@@ -37,6 +37,12 @@ impl Newborn {
     }
 }
 
+/// Where one child comes from.
+enum Source {
+    Pool(Newborn),
+    Start(Ticket),
+}
+
 impl Controller {
     /// Makes all the sandboxes or none. It returns once each has been renewed and has answered.
     /// It takes from the snapshot's pool first, and waits its turn if the host is short of memory.
@@ -56,9 +62,10 @@ impl Controller {
         // Held until its children are.
         let early = core.bring_early(&fork).await?;
         let snapshot = match &early {
-            Some(early) => core.check_may_fork(&fork, early.snapshot.clone()).await?,
-            None => core.snapshot_to_fork(&fork).await?,
+            Some(early) => early.snapshot.clone(),
+            None => core.snapshots.load(&fork.tag).await?,
         };
+        core.check_may_fork(&fork, &snapshot).await?;
         let rung = Rung::of(&snapshot.summary.machine);
         let mut stopwatch = core.timings.fork(rung, started);
         stopwatch.lap("open");
@@ -71,11 +78,12 @@ impl Controller {
             memory_limit_bytes: fork.memory_limit_mib.map(|mib| mib << 20),
             ..Identity::default()
         };
-        core.check_budget(fork.count, identity.most_memory(&snapshot))?;
-        let mut charges = core.account.charge(fork.count, identity.most_memory(&snapshot))?;
+        let bytes = identity.most_memory(&snapshot);
+        core.check_budget(fork.count, bytes)?;
+        let mut charges = core.account.charge(fork.count, bytes)?;
         let (member, sandboxes) = (core.member(), fork.count as u64);
         if let Some(member) = &member {
-            let asked = Taken { sandboxes, bytes: sandboxes * identity.most_memory(&snapshot) };
+            let asked = Taken { sandboxes, bytes: sandboxes * bytes };
             if let Err(error) = member.confirm(asked).await {
                 drop(charges);
                 // Or the other workers would go on counting them.
@@ -90,8 +98,7 @@ impl Controller {
             0 => (Vec::new(), None),
             count => {
                 let queue_time = fork.queue_time.unwrap_or(core.config.queue_time);
-                let tickets =
-                    core.admit_within(queue_time, count, identity.most_memory(&snapshot)).await?;
+                let tickets = core.admit_within(queue_time, count, bytes).await?;
                 stopwatch.lap("admit");
                 let nursery = core.nursery(&snapshot).await?;
                 nursery.iter().for_each(|_| stopwatch.lap("parent"));
@@ -100,13 +107,14 @@ impl Controller {
         };
 
         let failed = AtomicBool::new(false);
-        let sources = pooled.into_iter().map(Ok).chain(tickets.into_iter().map(Err));
+        let sources =
+            pooled.into_iter().map(Source::Pool).chain(tickets.into_iter().map(Source::Start));
         let children = sources.zip(charges).map(|(source, charge)| async {
             let make = async {
                 let mut stopwatch = core.timings.fork(rung, Instant::now());
                 let newborn = match source {
-                    Ok(pooled) => hand_over(pooled, &fork.env).await?,
-                    Err(ticket) => {
+                    Source::Pool(pooled) => hand_over(pooled, &fork.env).await?,
+                    Source::Start(ticket) => {
                         let _turn = core.starts_for(nursery.as_ref())?.acquire().await;
                         stopwatch.lap("queue");
                         if failed.load(Ordering::Relaxed) {
@@ -188,7 +196,8 @@ async fn hand_over(mut pooled: Newborn, env: &BTreeMap<String, String>) -> Resul
 impl Core {
     /// Loads the snapshot, once it is known that it may be forked here.
     pub async fn snapshot_to_fork(self: &Arc<Self>, fork: &Fork) -> Result<Arc<Snapshot>, Error> {
-        self.check_may_fork(fork, self.snapshots.load(&fork.tag).await?).await
+        let snapshot = self.snapshots.load(&fork.tag).await?;
+        self.check_may_fork(fork, &snapshot).await.map(|()| snapshot)
     }
 
     /// In a fleet, the snapshot of a microVM that this worker lacks, if it can be forked already.
@@ -203,14 +212,14 @@ impl Core {
     async fn check_may_fork(
         self: &Arc<Self>,
         fork: &Fork,
-        snapshot: Arc<Snapshot>,
-    ) -> Result<Arc<Snapshot>, Error> {
+        snapshot: &Snapshot,
+    ) -> Result<(), Error> {
         if !fork.is_approved {
             self.approvals.check(&fork.tag, &snapshot.summary)?;
         }
         let rung = Rung::of(&snapshot.summary.machine);
         self.check_floor(rung, fork.min_isolation)?;
-        self.check_rung(rung).await.map(|()| snapshot)
+        self.check_rung(rung).await
     }
 
     fn starts_for(&self, nursery: Option<&Arc<Parent>>) -> Result<&Semaphore, Error> {

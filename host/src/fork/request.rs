@@ -78,6 +78,7 @@ impl Fork {
 
     /// Marks them as [made by this request](crate::SandboxInfo::receipt), so that a caller who
     /// never heard the answer can find them, also under a later controller.
+    #[doc(hidden)]
     pub fn receipt(self, receipt: impl Into<String>) -> Self {
         Self { receipt: Some(receipt.into()), ..self }
     }
@@ -88,11 +89,13 @@ impl Fork {
     }
 
     /// In a fleet, has each stored this often, so that another worker can take it up if its own is lost.
+    #[doc(hidden)]
     pub fn checkpoint_every(self, period: Duration) -> Self {
         Self { checkpoint_period: Some(period), ..self }
     }
 
     /// In a fleet, mounts that volume at `path` in the one microVM that this makes.
+    #[doc(hidden)]
     pub fn volume(mut self, name: impl Into<String>, path: impl Into<String>) -> Self {
         self.volumes.push(Mount { name: name.into(), path: path.into() });
         self
@@ -142,6 +145,7 @@ impl Fork {
 
     /// Gives each a network, if only one that allows nothing, whose namespace `ip netns` lists.
     /// There the guest is at 10.42.0.2. It takes root and a microVM: without, [`crate::SandboxInfo::warning`] says so.
+    #[doc(hidden)]
     pub fn name_namespace(self, names_namespace: bool) -> Self {
         Self { names_namespace, ..self }
     }

@@ -411,7 +411,8 @@ fn unix_time() -> Duration {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
-pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
+#[doc(hidden)]
+pub fn random_bytes<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     let filled = rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()));
     assert_eq!(filled, Ok(N), "the kernel fills any request of up to 256 random bytes");

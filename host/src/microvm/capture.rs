@@ -5,7 +5,7 @@
 //! ```
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use warmfork_protocol::Request;
 use warmfork_snapshots::{Base, Captured, Change, Machine, Naming, Origin, Snapshot};
@@ -53,11 +53,11 @@ impl Guest {
         stored
     }
 
-    /// Forgets what `capture` holds, which must by now be on record as its base. If this fails,
+    /// Forgets what `snapshot` holds, which must by now be on record as its base. If this fails,
     /// the next capture is only larger.
-    pub async fn commit(&self, capture: &Snapshot) {
+    pub async fn commit(&self, snapshot: &Snapshot) {
         if let Ok(vm) = self.vm() {
-            let _ = self.monitor_step(vm.commit(capture.contents.disk.stack())).await;
+            let _ = self.monitor_step(vm.commit(snapshot.contents.disk.stack())).await;
         }
     }
 
@@ -84,7 +84,7 @@ impl Guest {
             disk: disk.file().clone(),
         };
 
-        let early = self.monitor_step(self.vm()?.precopy(&targets)).await?;
+        let precopied = self.monitor_step(self.vm()?.precopy(&targets)).await?;
         step("capture.precopied");
         if let Some((sandbox, _)) = &source {
             // It has a new overlay, which is about to be written to.
@@ -92,9 +92,9 @@ impl Guest {
         }
         let paused_for = self.keep_instant(is_last).await?;
         let (branched_from, mode) = source.map(|(it, mode)| (it.id().to_owned(), mode)).unzip();
-        let is_too_slow = |mode| mode == BranchMode::Live && early.is_none();
+        let is_too_slow = |mode| mode == BranchMode::Live && precopied.is_none();
         let mut origin = Origin {
-            created_at_unix: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            created_at_unix: crate::unix_now(),
             pause_micros: branched_from.as_ref().map(|_| paused_for.as_micros() as u64),
             mode: mode
                 .map(|mode| if is_too_slow(mode) { BranchMode::Diff } else { mode }.to_string()),
@@ -110,7 +110,7 @@ impl Guest {
         step("capture.exported");
         origin.diff_micros = is_measured.then(|| started.elapsed().as_micros() as u64);
         let memory =
-            Change { draft: memory, runs: changed.memory.union(&early.unwrap_or_default()) };
+            Change { draft: memory, runs: changed.memory.union(&precopied.unwrap_or_default()) };
         let disk = Change { draft: disk, runs: changed.disk };
         let captured = Captured { origin, machine, base, state, memory, disk };
         // These share the drafts' locks.
@@ -144,9 +144,9 @@ impl Guest {
 
     async fn monitor_step<T>(
         &self,
-        step: impl Future<Output = Result<T, warmfork_vmm::Error>>,
+        work: impl Future<Output = Result<T, warmfork_vmm::Error>>,
     ) -> Result<T, CallError> {
-        let done = self.within(120 * self.patience, async { Ok(step.await?) }).await;
+        let done = self.within(120 * self.patience, async { Ok(work.await?) }).await;
         if let Err(CallError::Silent(_)) = done {
             self.vm()?.jail().kill_as_lost("the monitor hung while it took a snapshot");
         }

@@ -1,7 +1,7 @@
 //! Making a snapshot of a sandbox, which runs on.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
@@ -10,7 +10,6 @@ use warmfork_snapshots::{Naming, Origin, Store};
 use super::Sandbox;
 use crate::controller::Core;
 use crate::guest::random_bytes;
-use crate::microvm::Capture;
 use crate::snapshots::Reservation;
 use crate::{
     Error, ErrorCode, EventKind, SnapshotInfo, SnapshotStatus, Update, joined, lock, spawn,
@@ -59,6 +58,7 @@ impl Branch {
     }
 
     /// Reports [`SnapshotInfo::diff_time`] for a full branch too.
+    #[doc(hidden)]
     pub fn measure_diff(self, measure_diff: bool) -> Self {
         Self { measure_diff, ..self }
     }
@@ -143,7 +143,7 @@ impl Sandbox {
     ) -> Result<JoinHandle<Result<SnapshotInfo, Error>>, Error> {
         self.check_microvm("a branch")?;
         let tag = branch.tag.clone().unwrap_or_else(|| {
-            let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+            let now = crate::unix_now();
             format!("branch-{}-{now}-{}", self.id(), hex::encode(random_bytes::<2>()))
         });
         let (sandbox, core) = (self.clone(), self.core()?);
@@ -186,14 +186,12 @@ impl Sandbox {
         let live = self.live()?;
         self.check_secrets(&tag, &branch)?;
         let is_linked = branch.parent_tag.is_some();
-        let capture = Capture {
-            is_measured: branch.measure_diff || branch.mode != BranchMode::Full,
-            ..live.capture(
-                Naming { tag, parents, is_linked, ..Naming::default() },
-                self,
-                branch.mode,
-            )
-        };
+        let mut capture = live.capture(
+            Naming { tag, parents, is_linked, ..Naming::default() },
+            self,
+            branch.mode,
+        );
+        capture.is_measured |= branch.measure_diff;
         reservation.describe(|info| {
             info.rung = Some(crate::Rung::MicroVm);
             (info.vcpus, info.memory_mib) = (capture.machine.vcpus, capture.machine.memory_mib);

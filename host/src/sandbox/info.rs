@@ -54,14 +54,19 @@ pub struct SandboxInfo {
     /// Whether it came from a pool.
     pub was_pooled: bool,
     /// What its fork was [marked with](crate::Fork::receipt).
+    #[doc(hidden)]
     pub receipt: Option<String>,
     /// In a fleet, the worker that has it.
+    #[doc(hidden)]
     pub worker: Option<String>,
     /// How often it is [checkpointed](crate::Fork::checkpoint_every).
+    #[doc(hidden)]
     pub checkpoint_period: Option<Duration>,
     /// The last time that it went back to its checkpoint.
+    #[doc(hidden)]
     pub restoration: Option<Restoration>,
     /// Its [volumes](crate::Fork::volume).
+    #[doc(hidden)]
     pub volumes: Vec<Mount>,
     /// Something that was asked for and holds only in part.
     pub warning: Option<String>,

@@ -146,7 +146,7 @@ impl Live {
             return;
         }
         let (live, snapshots) = (self.clone(), snapshots.clone());
-        tokio::spawn(async move {
+        crate::spawn(async move {
             let (Some(pages), id) = (live.guest.touched_pages().await, live.snapshot_id.clone())
             else {
                 return;

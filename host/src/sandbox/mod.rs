@@ -29,7 +29,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 pub use branch::{Branch, BranchMode, PendingBranch};
 use serde::{Deserialize, Serialize};
@@ -155,7 +155,7 @@ impl Sandbox {
     ) -> Self {
         let Newborn { identity, live, was_pooled } = newborn;
         let history = History {
-            created_at_unix: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            created_at_unix: crate::unix_now(),
             snapshot_tag: from.tag.clone(),
             snapshot_id: from.summary.id.clone(),
             branches: Vec::new(),

@@ -19,6 +19,7 @@ pub(crate) const CHECKPOINT_PREFIX: &str = "checkpoint-";
 /// That a sandbox went back to its checkpoint, because its worker was lost.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Restoration {
     /// The worker that was lost.
     pub lost_worker: String,

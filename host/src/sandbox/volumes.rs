@@ -18,6 +18,7 @@ use crate::{Error, ErrorCode, lock, spawn};
 /// A volume of the fleet's, and where a sandbox has it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Mount {
     /// The volume's name.
     pub name: String,

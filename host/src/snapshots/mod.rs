@@ -127,12 +127,14 @@ impl Snapshots {
     }
 
     /// How many snapshots are stored.
+    #[doc(hidden)]
     pub async fn count(&self) -> Result<usize, Error> {
         let tags = self.with_store(Store::tags).await?;
         Ok(tags.iter().filter(|tag| !tag.starts_with(HIDDEN)).count())
     }
 
     /// Fails unless a new snapshot could take `tag` now.
+    #[doc(hidden)]
     pub async fn check_free(&self, tag: &str) -> Result<(), Error> {
         let tag = checked_tag(tag)?;
         if self.is_writing(&tag) {

@@ -5,7 +5,6 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
 
 use warmfork_snapshots::{Dependents, Snapshot, Summary};
 
@@ -60,7 +59,7 @@ impl Snapshots {
     }
 
     pub(super) async fn expire_stages(&self) -> Result<(), Error> {
-        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let now = crate::unix_now();
         self.remove_stages(move |summary, is_claimed| {
             !is_claimed && now.saturating_sub(summary.origin.created_at_unix) > UNCLAIMED_SECS
         })

@@ -70,6 +70,7 @@ impl Build {
 
     /// Reads a recipe whose author is not to see the host's files. Any path in it is refused with
     /// [`ErrorCode::PermissionDenied`], before it is looked at.
+    #[doc(hidden)]
     pub fn from_untrusted_recipe(text: &str) -> Result<Self, Error> {
         read_recipe("the recipe", text, Paths::Refused)
     }

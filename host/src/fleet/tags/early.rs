@@ -29,6 +29,7 @@ use crate::{Error, ErrorCode, joined, lock, spawn};
 const MAX_CHILDREN: usize = 8;
 /// A smaller file comes as fast as its working set would.
 const LEAST_BYTES: u64 = 4 << 20;
+const RETRY_TIME: Duration = Duration::from_millis(250);
 
 /// A snapshot that can be forked, and whose large files are still coming.
 pub(crate) struct Early {
@@ -241,7 +242,7 @@ impl Early {
                 match transfer.fetch_chunk(chunk).await {
                     Err(error) if error.code() == ErrorCode::Unavailable => {
                         self.stalls.fetch_add(1, Relaxed);
-                        tokio::time::sleep(self.head_start / 4).await;
+                        tokio::time::sleep(RETRY_TIME).await;
                     }
                     fetched => return fetched,
                 }
