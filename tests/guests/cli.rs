@@ -155,3 +155,27 @@ pub fn a_build_needs_no_word_from_the_console(world: &World) {
     assert_fields!(consoles, {"stdout": "ttyS0 tty0\n"});
     world.delete_snapshots(&[&tag]);
 }
+
+pub fn selftest_passes_and_leaves_nothing(world: &World) {
+    let (tag, before) = (world.python(), world.footprint());
+    let report = world.warmfork(&["selftest", "--tag", &tag]).finish().ok();
+    print!("{report}");
+    assert!(report.contains(world.engine) && report.matches("\nok ").count() == 4, "{report}");
+    assert!(!world.warmfork(&["snapshots"]).finish().ok().contains("selftest"));
+    world.await_nothing_since(&before);
+
+    let bare = crate::workers::busybox(world);
+    let failed = world.warmfork(&["selftest", "--json", "--tag", &bare]).finish();
+    assert!(failed.status == Some(1) && failed.stdout.contains("no Python"), "{failed:?}");
+}
+
+pub fn bench_measures_this_host(world: &World) {
+    let (folder, fan) = (warmfork_tests::scratch(), warmfork_tests::size("fan25", "fan100"));
+    let mut bench =
+        world.warmfork(&["bench", "--json", "--engines", world.engine, "--measures", fan]);
+    // Its own daemons must not take an operator's settings.
+    bench.arg("--data-parent").arg(folder.path()).env("WARMFORK_TOKEN_FILE", "/nowhere");
+    let report: serde_json::Value = serde_json::from_str(&bench.finish().ok()).unwrap();
+    assert!(report["figures"][fan][world.engine]["median"].as_f64().unwrap() > 0.0, "{report}");
+    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
+}

@@ -153,3 +153,23 @@ pub fn postgres_gives_each_fork_its_own_database(world: &World) {
     run_workload(world, "postgres", &tag);
     world.delete_snapshots(&[&tag]);
 }
+
+pub fn the_manuals_branches_run(world: &World) {
+    use warmfork_tests::{example, shell_with_warmfork, variable};
+    let (sandbox, url, tag) = (world.sandbox(), world.daemon().url(), world.tag("step"));
+    let script = example("docs/branching.md", "warmfork rollback").replace("step-1", &tag);
+    let mut shell = shell_with_warmfork(world.data_dir(), &script);
+    let printed = shell.env("ID", sandbox.id()).env("WARMFORK_URL", &url).finish().ok();
+    assert!(printed.contains(&format!(" {tag} ")), "{printed}");
+    assert_eq!(sandbox.python("'x' in globals()"), "False");
+
+    let program =
+        example("docs/sdks.md", "from warmfork import").replace("\"python\"", &format!("{tag:?}"));
+    let mut python =
+        std::process::Command::new(format!("{}/sdk/bin/python", variable("WARMFORK_TEST_CLIENTS")));
+    python.env("PYTHONPATH", "../sdk/python/src").env("WARMFORK_URL", url);
+    assert_eq!(python.args(["-c", &program]).finish().ok(), "42\n");
+    let listed = world.daemon().get("/v1/snapshots").json(200);
+    let branch = listed.as_array().unwrap().iter().find(|it| it["based_on"] == *tag).unwrap();
+    world.delete_snapshots(&[branch["tag"].as_str().unwrap(), &tag]);
+}

@@ -81,7 +81,7 @@ const TESTS: &[Test] = tests![
     examples: [
         postgres_gives_each_fork_its_own_database,
         node_answers_evals,
-        data_analysis_has_its_modules_and_plots,
+        the_manuals_branches_run, data_analysis_has_its_modules_and_plots,
         rollouts_are_searched_and_graded_through_the_sdk,
     ],
     faults: [
@@ -198,7 +198,10 @@ const TESTS: &[Test] = tests![
         build_adds_packages_and_preloads,
         a_build_needs_no_word_from_the_console,
         commands_drive_a_daemon,
-        setup_installs_a_firecracker_that_works, an_older_firecracker_is_kept_for_its_snapshots,
+        setup_installs_a_firecracker_that_works,
+        an_older_firecracker_is_kept_for_its_snapshots,
+        selftest_passes_and_leaves_nothing,
+        bench_measures_this_host,
     ],
     forkd: [a_root_filesystem_made_for_forkd_builds, its_cli_makes_a_diff],
     clients: [the_python_client_works, the_mcp_server_works, the_node_client_works],

@@ -4,6 +4,7 @@ mod conversation;
 mod daemon;
 mod host;
 mod http;
+mod manual;
 mod release;
 mod sandbox;
 
@@ -19,6 +20,7 @@ pub use host::{
     servers, signal, stored_bytes,
 };
 pub use http::{Api, Reply, output_of};
+pub use manual::{example, shell_with_warmfork};
 pub use release::Release;
 pub use sandbox::Sandbox;
 
