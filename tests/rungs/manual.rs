@@ -17,8 +17,9 @@ fn the_readmes_commands_run() {
     let mut shell = shell_with_warmfork(folder.path(), &script);
     shell.env("WARMFORK_BIND", &address).env("WARMFORK_URL", format!("http://{address}"));
     let printed = shell.env("WARMFORK_MIN_ISOLATION", "process").finish().ok();
-    let count = |start: &str| printed.lines().filter(|line| line.starts_with(start)).count();
-    assert_eq!((count("0."), count("sb-")), (4, 10), "{printed}");
+    let numbers = printed.lines().filter(|line| line.parse::<f64>().is_ok()).count();
+    let sandboxes = printed.lines().filter(|line| line.starts_with("sb-")).count();
+    assert_eq!((numbers, sandboxes), (4, 10), "{printed}");
 }
 
 #[test]
