@@ -202,8 +202,8 @@ impl Core {
         self.check_disk()?;
         let identity = Identity::named(self.new_id("sb"));
         let ticket = self.admit_spare(identity.most_memory(snapshot))?;
-        let nursery = self.nursery(snapshot).await?;
-        let newborn = self.start_child(snapshot, nursery.as_ref(), identity, ticket).await?;
+        let parent = self.parent_for(snapshot).await?;
+        let newborn = self.start_child(snapshot, parent.as_ref(), identity, ticket).await?;
         // So that the pages of a first eval are in place. A guest with no interpreter says so.
         let guest = &newborn.live.guest;
         let limits = Limits::default().timeout(guest.patience).for_agent(guest.patience)?;

@@ -3,6 +3,7 @@
 mod api;
 mod capacity;
 mod losses;
+mod manual;
 mod network;
 mod regions;
 mod services;

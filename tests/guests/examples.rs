@@ -167,9 +167,18 @@ pub fn the_manuals_branches_run(world: &World) {
         example("docs/sdks.md", "from warmfork import").replace("\"python\"", &format!("{tag:?}"));
     let mut python =
         std::process::Command::new(format!("{}/sdk/bin/python", variable("WARMFORK_TEST_CLIENTS")));
-    python.env("PYTHONPATH", "../sdk/python/src").env("WARMFORK_URL", url);
+    python.env("PYTHONPATH", "../sdk/python/src").env("WARMFORK_URL", &url);
     assert_eq!(python.args(["-c", &program]).finish().ok(), "42\n");
+
+    let program = example("docs/sdks.md", "await using").replace("\"python\"", "TAG");
+    let (_import, program) = program.split_once('\n').unwrap();
+    assert!(include_str!("../sdk/typescript/manual.mts").ends_with(program), "{program}");
+    let mut node = Command::new("node");
+    node.env("WARMFORK_TEST_TAG", &tag).env("WARMFORK_URL", url);
+    assert_eq!(node.arg("sdk/dist/manual.mjs").finish().ok(), "42\n");
+
     let listed = world.daemon().get("/v1/snapshots").json(200);
-    let branch = listed.as_array().unwrap().iter().find(|it| it["based_on"] == *tag).unwrap();
-    world.delete_snapshots(&[branch["tag"].as_str().unwrap(), &tag]);
+    let branches = listed.as_array().unwrap().iter().filter(|it| it["based_on"] == *tag);
+    let tags: Vec<_> = branches.map(|it| it["tag"].as_str().unwrap()).chain([&*tag]).collect();
+    world.delete_snapshots(&tags);
 }

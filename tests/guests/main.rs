@@ -230,6 +230,7 @@ const TESTS: &[Test] = tests![
     early: [a_child_answers_before_its_download_and_later_ones_share_pages, an_early_child_outlasts_its_tag_and_the_store],
     volumes: [
         a_volume_outlives_its_sandbox_and_is_forked,
+        the_manuals_volume_is_forked,
         no_synced_write_is_lost_and_a_former_owner_is_refused,
         open_files_outlast_the_store_a_restart_and_a_drain,
     ],

@@ -38,6 +38,7 @@ const SLOW_IN_THE_LAB: &[&str] = &[
     "storage_faults::a_full_disk_fails_only_the_branch",
     "volumes::no_synced_write_is_lost_and_a_former_owner_is_refused",
     "volumes::open_files_outlast_the_store_a_restart_and_a_drain",
+    "volumes::the_manuals_volume_is_forked",
 ];
 
 pub fn skip_if_slow(test: &str) {

@@ -1,11 +1,15 @@
 //! Volumes, on two workers.
 
 use std::mem::ManuallyDrop;
+use std::process::Command;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use warmfork_tests::{Api, Daemon, Sandbox, assert_fields, eventually, is_alive, scaled};
+use warmfork_tests::{
+    Api, Daemon, Finish, Sandbox, assert_fields, eventually, example, is_alive, scaled,
+};
 
+use crate::clients::installed;
 use crate::workers::{Fleet, Link, Witness, busybox, figure, lease};
 use crate::world::World;
 
@@ -87,6 +91,17 @@ pub fn a_volume_outlives_its_sandbox_and_is_forked(world: &World) {
     assert_eq!(mount(&a, "copy").sh(describe), state.replace("\n2 ", "\n1 "));
     a.delete("/v1/volumes/copy").json(204);
     eventually("all is collected", || fleet.objects("/blocks/") == 0);
+}
+
+pub fn the_manuals_volume_is_forked(world: &World) {
+    let fleet = Fleet::new();
+    fleet.seed("a", world, &busybox(world));
+    let worker = fleet.worker("a", &fleet.address);
+    let shown = example("docs/volumes.md", "fork_volume").replace("\"python\"", "\"base\"");
+    let mut python = Command::new(installed("sdk/bin/python"));
+    python.args(["-c", &format!("import warmfork\nclient = warmfork.Client()\n{shown}")]);
+    python.env("PYTHONPATH", "../sdk/python/src").env("WARMFORK_URL", worker.url()).finish().ok();
+    assert_eq!(mount(&worker, "trial").sh("cat /data/note"), "kept");
 }
 
 pub fn no_synced_write_is_lost_and_a_former_owner_is_refused(world: &World) {

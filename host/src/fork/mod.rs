@@ -94,15 +94,15 @@ impl Controller {
         charges.iter_mut().zip(shares).for_each(|(charge, share)| charge.descriptors = Some(share));
         let is_usual = !identity.keep_seeds && identity.memory_limit_bytes.is_none();
         let pooled = if is_usual { core.pools.take(&snapshot, fork.count) } else { Vec::new() };
-        let (tickets, nursery) = match fork.count - pooled.len() {
+        let (tickets, parent) = match fork.count - pooled.len() {
             0 => (Vec::new(), None),
             count => {
                 let queue_time = fork.queue_time.unwrap_or(core.config.queue_time);
                 let tickets = core.admit_within(queue_time, count, bytes).await?;
                 stopwatch.lap("admit");
-                let nursery = core.nursery(&snapshot).await?;
-                nursery.iter().for_each(|_| stopwatch.lap("parent"));
-                (tickets, nursery)
+                let parent = core.parent_for(&snapshot).await?;
+                parent.iter().for_each(|_| stopwatch.lap("parent"));
+                (tickets, parent)
             }
         };
 
@@ -115,14 +115,14 @@ impl Controller {
                 let newborn = match source {
                     Source::Pool(pooled) => hand_over(pooled, &fork.env).await?,
                     Source::Start(ticket) => {
-                        let _turn = core.starts_for(nursery.as_ref())?.acquire().await;
+                        let _turn = core.starts_for(parent.as_ref())?.acquire().await;
                         stopwatch.lap("queue");
                         if failed.load(Ordering::Relaxed) {
                             return Ok(None);
                         }
                         let Identity { id, machine_id, .. } = Identity::named(core.new_id("sb"));
                         let identity = Identity { id, machine_id, ..identity.clone() };
-                        core.start_child(&snapshot, nursery.as_ref(), identity, ticket).await?
+                        core.start_child(&snapshot, parent.as_ref(), identity, ticket).await?
                     }
                 };
                 stopwatch.lap(if newborn.was_pooled { "hand_over" } else { "start" });
@@ -222,18 +222,18 @@ impl Core {
         self.check_rung(rung).await
     }
 
-    fn starts_for(&self, nursery: Option<&Arc<Parent>>) -> Result<&Semaphore, Error> {
-        Ok(if nursery.is_some() { &self.namespaces.forks } else { &self.microvm()?.starts })
+    fn starts_for(&self, parent: Option<&Arc<Parent>>) -> Result<&Semaphore, Error> {
+        Ok(if parent.is_some() { &self.namespaces.forks } else { &self.microvm()?.starts })
     }
 
     pub async fn start_child(
         &self,
         snapshot: &Arc<Snapshot>,
-        nursery: Option<&Arc<Parent>>,
+        parent: Option<&Arc<Parent>>,
         identity: Identity,
         ticket: Ticket,
     ) -> Result<Newborn, Error> {
-        let live = match nursery {
+        let live = match parent {
             None => {
                 self.start_vm(snapshot, identity.id.clone(), &identity, Waking::Renewed).await?
             }
@@ -249,7 +249,7 @@ impl Core {
 
     /// The parent that a snapshot's sandboxes are forked from. They live inside it, so when the
     /// pool lets it go, it ends with the last of them.
-    pub async fn nursery(&self, snapshot: &Snapshot) -> Result<Option<Arc<Parent>>, Error> {
+    pub async fn parent_for(&self, snapshot: &Snapshot) -> Result<Option<Arc<Parent>>, Error> {
         let machine = &snapshot.summary.machine;
         if Rung::of(machine) == Rung::MicroVm {
             return Ok(None);
@@ -259,18 +259,18 @@ impl Core {
         let warm = async {
             let parent =
                 self.start_parent(snapshot, machine.preload.clone(), Purpose::Sandboxes).await?;
-            Ok(ParentHandle::new(spec.clone(), Nursery(parent)))
+            Ok(ParentHandle::new(spec.clone(), SandboxParent(parent)))
         };
         let lease = self.parents.get_or_warm(&spec, Duration::ZERO, warm).await?;
-        let parent = lease.state::<Nursery>().map(|nursery| nursery.0.clone());
+        let parent = lease.state::<SandboxParent>().map(|state| state.0.clone());
         let taken = || Error::invalid(format!("another parent has the key {}", spec.key()));
         parent.ok_or_else(taken).map(Some)
     }
 }
 
-struct Nursery(Arc<Parent>);
+struct SandboxParent(Arc<Parent>);
 
-impl ParentState for Nursery {
+impl ParentState for SandboxParent {
     fn is_alive(&self) -> bool {
         self.0.is_alive()
     }

@@ -120,6 +120,21 @@ impl PendingBranch {
 impl Sandbox {
     /// Stores the sandbox's memory, disk and processes, from one instant, as a snapshot. The
     /// sandbox runs on, with its calls, also if this fails. Branches of one sandbox take turns.
+    ///
+    /// ```no_run
+    /// use warmfork::{Branch, Controller, Eval, Fork, Sandbox};
+    ///
+    /// # async fn example(controller: Controller, sandbox: Sandbox) -> Result<(), warmfork::Error> {
+    /// sandbox.eval(Eval::cell("x = 6")).await?;
+    /// sandbox.branch(Branch::new("six")).await?;
+    /// for child in controller.fork(Fork::new("six").count(2)).await? {
+    ///     assert_eq!(child.eval(Eval::cell("x * 7")).await?.value.as_deref(), Some("42"));
+    /// }
+    /// sandbox.eval(Eval::cell("del x")).await?;
+    /// sandbox.rollback("six").await?;
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn branch(&self, branch: impl Into<Branch>) -> Result<SnapshotInfo, Error> {
         joined(self.spawn_branch(branch.into(), None).await?).await
     }

@@ -40,6 +40,19 @@ impl Sandbox {
 
     /// Runs a command until it exits. Jobs that it leaves in the background live on, but a timeout
     /// kills all that it started.
+    ///
+    /// ```no_run
+    /// use std::time::Duration;
+    /// use warmfork::{Exec, Limits, Sandbox};
+    ///
+    /// # async fn example(sandbox: Sandbox) -> Result<(), warmfork::Error> {
+    /// let limits = Limits::default().timeout(Duration::from_secs(5));
+    /// let execution = sandbox.exec(Exec::new(["sort"]).stdin("b\na\n").limits(limits)).await?;
+    /// assert!(execution.outcome.is_success());
+    /// assert_eq!(execution.stdout, b"a\nb\n");
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn exec(&self, exec: Exec) -> Result<Execution, Error> {
         exec.check()?;
         let Exec { argv, setting, stdin, limits, listener } = exec;

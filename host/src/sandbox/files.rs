@@ -88,6 +88,19 @@ pub struct Download {
 
 impl Sandbox {
     /// Its files, as the snapshot's user.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: warmfork::Sandbox) -> Result<(), warmfork::Error> {
+    /// let mut upload = sandbox.files().upload("/tmp/note", None).await?;
+    /// upload.write(b"hello").await?;
+    /// upload.finish().await?;
+    /// let mut download = sandbox.files().download("/tmp/note").await?;
+    /// while let Some(piece) = download.read().await? {
+    ///     println!("{} bytes", piece.len());
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn files(&self) -> Files {
         Files { sandbox: self.clone(), user: None }
     }

@@ -21,13 +21,14 @@ const EXTRA_PACKAGES: [&[&str]; 2] =
     [&["crun", "jq"], &["python3-matplotlib", "python3-munkres", "python3-pandas"]];
 
 /// What tests run beside warmfork, each with its package.
-const TEST_PROGRAMS: [(&str, &str); 17] = [
+const TEST_PROGRAMS: [(&str, &str); 18] = [
     ("chromium", "chromium"),
     ("cpio", "cpio"),
     ("crun", "crun"),
     ("curl", "curl"),
     ("htpasswd", "apache2-utils"),
     ("ip", "iproute2"),
+    ("jq", "jq"),
     ("lz4", "lz4"),
     ("musl-gcc", "musl-tools"),
     ("nft", "nftables"),

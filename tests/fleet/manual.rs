@@ -1,0 +1,19 @@
+//! The manual's fleet of one machine.
+
+use warmfork_tests::{Finish, example, scratch, shell_with_warmfork};
+
+use crate::network::isolated;
+
+#[test]
+fn the_manuals_fleet_starts() {
+    isolated(|| {
+        let folder = scratch();
+        let script = example("docs/fleet.md", "etcd &")
+            .replace("/tmp/", &format!("{}/", folder.path().display()))
+            .replace("etcd &", "env -i \"$WARMFORK_TEST_ETCD\" &");
+        let mut shell = shell_with_warmfork(folder.path(), &script);
+        shell.env("WARMFORK_MIN_ISOLATION", "process").current_dir(folder.path());
+        let printed = shell.finish().ok();
+        assert!(printed.contains(":8889") && printed.contains(":8891"), "{printed}");
+    });
+}
