@@ -38,6 +38,25 @@ pub fn settle() {
     }
 }
 
+/// Keeps the agent where the devices interrupt. From another CPU it would spin on their drivers'
+/// locks, for a whole time slice if the host has preempted the holder.
+pub fn stay_on_first_cpu() {
+    let _ = sched_setaffinity(None, &first_cpu());
+}
+
+/// For each job that the agent starts.
+pub fn use_every_cpu() {
+    let mut all = CpuSet::new();
+    (0..u8::MAX.into()).for_each(|cpu| all.set(cpu));
+    let _ = sched_setaffinity(None, &all);
+}
+
+fn first_cpu() -> CpuSet {
+    let mut first = CpuSet::new();
+    first.set(0);
+    first
+}
+
 pub fn threads_of(processes: impl IntoIterator<Item = Pid>) -> Vec<Pid> {
     let folders = processes.into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")));
     let thread = |entry: fs::DirEntry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
@@ -51,11 +70,9 @@ pub struct Gathered(Vec<(Pid, CpuSet)>);
 impl Gathered {
     pub fn new(threads: &[Pid]) -> Self {
         let _ = set_real_time(true);
-        let mut first_cpu = CpuSet::new();
-        first_cpu.set(0);
         let gather = |&thread: &Pid| {
             let allowed = sched_getaffinity(Some(thread)).ok()?;
-            sched_setaffinity(Some(thread), &first_cpu).ok().map(|()| (thread, allowed))
+            sched_setaffinity(Some(thread), &first_cpu()).ok().map(|()| (thread, allowed))
         };
         Self(threads.iter().filter_map(gather).collect())
     }

@@ -23,11 +23,12 @@ use crate::{Error, Eval, Language, Limits};
 /// - `init_on_alloc=0 transparent_hugepage=never`: both would dirty pages that children share.
 /// - `psi=0 nowatchdog audit=0`: so would their timers and records, in a guest that is idle.
 /// - `irqaffinity=0`: a short call then wakes one vCPU.
+/// - `lsm=`: the other security modules have no policy here, and would only touch pages.
 /// - `tsc=nowatchdog`: no monitor restores the TSC and kvmclock in one step, and the watchdog would
 ///   take the gap for a faulty TSC.
 /// - The rest spares the boot from probing for hardware that is not there.
 const KERNEL_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 init_on_alloc=0 \
-    transparent_hugepage=never psi=0 nowatchdog audit=0 irqaffinity=0 \
+    transparent_hugepage=never psi=0 nowatchdog audit=0 irqaffinity=0 lsm=landlock,yama \
     pci=off i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd \
     tsc=nowatchdog cryptomgr.notests no_timer_check";
 const BOOT_POLL: Duration = Duration::from_secs(2);

@@ -68,6 +68,7 @@ enum Source {
 impl Agent {
     pub fn in_guest() -> Result<Self> {
         process::take_priority()?;
+        crate::quiet::stay_on_first_cpu();
         let environment = Environment { has_many_users: true, ..Environment::default() };
         let workload = Workload::in_cgroups()?;
         let host = Host::listen().context("listening on vsock (the kernel needs virtio-vsock)")?;

@@ -51,6 +51,7 @@ impl Agent {
             Request::Answer { number, reply } => self.interpreter.answer(caller, number, &reply),
             Request::Eval { program, limits } => self.eval(caller, program, limits),
             Request::Freeze => {
+                self.workload.tidy();
                 self.gather_if_at_rest();
                 return done(self.workload.set_frozen(true));
             }
@@ -61,6 +62,7 @@ impl Agent {
             Request::SetClock(now) => return done(set_clock(now)),
             Request::Settle => {
                 self.gathered = None;
+                self.workload.tidy();
                 self.settled_threads = self.own_threads();
                 self.gathered = Some(Gathered::new(&self.settled_threads));
                 quiet::settle();

@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_process};
@@ -16,6 +16,8 @@ const ROOT: &str = "/sys/fs/cgroup";
 const WORKLOAD: &str = "/sys/fs/cgroup/workload";
 /// Kept from user code, so that the kernel can still serve the agent and its vsock.
 const RESERVED_BYTES: u64 = 12 << 20;
+/// Tidying costs nearly as much as a short command, whose reply should reach its caller first.
+const TIDY_DELAY: Duration = Duration::from_millis(20);
 
 /// All user code.
 pub struct Workload {
@@ -27,6 +29,9 @@ pub struct Workload {
     jobs_made: u64,
     /// Groups that outlived their call, because a background job is still in them.
     lingering: Vec<PathBuf>,
+    /// For the next job, which then waits for no `mkdir`.
+    spare: Option<Job>,
+    pub tidy_at: Option<Instant>,
 }
 
 impl Workload {
@@ -45,6 +50,8 @@ impl Workload {
             current_limit: u64::MAX,
             jobs_made: 0,
             lingering: Vec::new(),
+            spare: None,
+            tidy_at: None,
         };
         workload.limit_memory(None)?;
         Ok(workload)
@@ -71,6 +78,12 @@ impl Workload {
     }
 
     pub fn new_job(&mut self) -> io::Result<Job> {
+        // User code can remove it.
+        let spare = self.spare.take().filter(|job| job.cpu_stat.read_at(&mut [0], 0).is_ok());
+        spare.map_or_else(|| self.make_job(), Ok)
+    }
+
+    fn make_job(&mut self) -> io::Result<Job> {
         self.jobs_made += 1;
         let path = Path::new(WORKLOAD).join(self.jobs_made.to_string());
         fs::create_dir(&path)?;
@@ -81,10 +94,16 @@ impl Workload {
         })
     }
 
-    /// Removes a job's group as soon as it is empty.
+    /// Has a job's group removed once it is empty.
     pub fn retire(&mut self, job: Job) {
         self.lingering.push(job.path);
+        self.tidy_at.get_or_insert(Instant::now() + TIDY_DELAY);
+    }
+
+    pub fn tidy(&mut self) {
+        self.tidy_at = None;
         self.sweep();
+        self.spare = self.spare.take().or_else(|| self.make_job().ok());
     }
 
     /// Returns whether any retired job is left.
@@ -114,6 +133,10 @@ impl Job {
         // SAFETY: the agent has one thread, so the child's copy of its memory is consistent.
         match unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) } {
             -1 => Err(io::Error::last_os_error()),
+            0 => {
+                crate::quiet::use_every_cpu();
+                Ok(None)
+            }
             pid => Ok(Pid::from_raw(pid as i32)),
         }
     }

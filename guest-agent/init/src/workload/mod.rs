@@ -100,13 +100,27 @@ impl Workload {
     }
 
     pub fn next_patrol(&self) -> Option<Instant> {
-        if let Self::Marked(workload) = self { workload.watchdog.due } else { None }
+        match self {
+            Self::Cgroups(workload) => workload.tidy_at,
+            Self::Marked(workload) => workload.watchdog.due,
+        }
     }
 
-    /// Enforces the memory limit, where the kernel does not.
+    /// Tidies when that is due, and enforces the memory limit where the kernel does not.
     pub fn patrol(&mut self, now: Instant, is_busy: bool) {
-        if let Self::Marked(workload) = self {
-            workload.patrol(now, is_busy);
+        match self {
+            Self::Cgroups(workload) if workload.tidy_at.is_some_and(|at| at <= now) => {
+                workload.tidy()
+            }
+            Self::Cgroups(_) => {}
+            Self::Marked(workload) => workload.patrol(now, is_busy),
+        }
+    }
+
+    /// Before a snapshot, or each child would.
+    pub fn tidy(&mut self) {
+        if let Self::Cgroups(workload) = self {
+            workload.tidy();
         }
     }
 }
