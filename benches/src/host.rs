@@ -49,6 +49,13 @@ pub fn page_faults() -> Result<u64> {
     sum_of_lines(&fs::read_to_string("/proc/vmstat")?, &["pgfault"]).context("/proc/vmstat")
 }
 
+/// How long all CPUs have run anything, where the kernel keeps the scheduler's statistics.
+pub fn cpu_ms() -> Option<f64> {
+    let statistics = fs::read_to_string("/proc/schedstat").ok()?;
+    let cpus = statistics.lines().filter(|line| line.starts_with("cpu"));
+    cpus.map(|line| Some(line.split(' ').nth(7)?.parse::<f64>().ok()? / 1e6)).sum()
+}
+
 /// KVM adds up the VMs that are alive, so read this before deleting the one that matters.
 pub fn vm_exits() -> Option<u64> {
     fs::read_to_string("/sys/kernel/debug/kvm/exits").ok()?.trim().parse().ok()

@@ -13,7 +13,9 @@
 //! | `delete` | the request to delete that child, to the reply |
 //! | `fan25` | one create request for 25, to the last of 25 answers, asked for at once |
 //! | `memory` | the host's growth per child, from before `fan25` until it has settled after it |
-//! | `fan100`, `fan1000` | those two for more children, who are asked over 100 connections |
+//! | `fan10`, `fan100`, `fan1000` | those two for so many children, who are asked over at most 100 connections |
+//! | `cpu` | all CPU time of the host from before `first` until it has settled after `delete` |
+//! | `idle` | the host's growth from before a server's first fork until after its eighth delete |
 //! | `pause` | the `pause_ms` of a diff branch, 64 MiB dirty, checked against a guest's heartbeat |
 //! | `branch` | the request for such a branch, to the answer of the new snapshot's first child |
 //! | `dirty` | warmfork only: `pause` with 16 and with 256 MiB dirty, in a quiet guest and in a busy one that rewrites them without end |
@@ -73,7 +75,7 @@ fn run(options: &Options, warmfork: &Path) -> Result<Report> {
     for run in 1..=options.runs {
         for target in &targets {
             eprintln!("bench: measuring {}, run {run} of {}", target.name, options.runs);
-            measures::take(target, wanted, &mut report);
+            measures::take(target, wanted, &mut report, run == 1);
         }
     }
     Ok(report)

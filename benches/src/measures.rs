@@ -23,6 +23,7 @@ pub enum Measure {
     Delete,
     Fan25,
     Memory,
+    Fan10,
     Fan100,
     Fan1000,
     Pause,
@@ -33,12 +34,13 @@ pub enum Measure {
 }
 
 /// One run on one target. Measures that come from the same children are taken together.
-pub fn take(target: &Target, wanted: &[Measure], report: &mut Report) {
+pub fn take(target: &Target, wanted: &[Measure], report: &mut Report, is_first_run: bool) {
     use Measure::*;
     type Experiment = fn(&mut Trial) -> Result<()>;
-    let experiments: [(&str, &[Measure], Experiment); 9] = [
+    let experiments: [(&str, &[Measure], Experiment); 10] = [
         ("single children", &[First, Eval, Exec, Delete], single_children),
         ("fan25", &[Fan25, Memory], |it| fan_out(it, 25, [Figure::Fan25, Figure::Memory])),
+        ("fan10", &[Fan10], |it| fan_out(it, 10, [Figure::Fan10, Figure::Memory10])),
         ("fan100", &[Fan100], |it| fan_out(it, 100, [Figure::Fan100, Figure::Memory100])),
         ("fan1000", &[Fan1000], |it| fan_out(it, 1000, [Figure::Fan1000, Figure::Memory1000])),
         ("pause", &[Pause], branches::pause),
@@ -61,8 +63,9 @@ pub fn take(target: &Target, wanted: &[Measure], report: &mut Report) {
             snapshots: Vec::new(),
             figures: Vec::new(),
             settled: true,
+            untouched_kib: None,
         };
-        let warmed = if warm { Ok(()) } else { single_child(&mut trial).map(drop) };
+        let warmed = if warm { Ok(()) } else { trial.warm_up(is_first_run) };
         warm = true;
         let outcome = warmed.and_then(|()| experiment(&mut trial));
         match outcome.and(trial.clean_up()) {
@@ -91,9 +94,17 @@ pub struct Trial<'a> {
     snapshots: Vec<String>,
     pub figures: Vec<(Figure, f64)>,
     settled: bool,
+    /// The host's memory before the target's very first fork.
+    untouched_kib: Option<u64>,
 }
 
 impl Trial<'_> {
+    fn warm_up(&mut self, is_first_run: bool) -> Result<()> {
+        self.settle()?;
+        self.untouched_kib = is_first_run.then(host::memory_kib).transpose()?;
+        single_child(self).map(drop)
+    }
+
     pub fn settle(&mut self) -> Result<()> {
         self.settled &= host::settle()?;
         Ok(())
@@ -154,6 +165,9 @@ fn single_children(trial: &mut Trial) -> Result<()> {
         let values: Vec<_> = alike.iter().map(|&(_, value)| value).collect();
         trial.figures.push((alike[0].0, median(&values)));
     }
+    if let Some(before) = trial.untouched_kib {
+        trial.figures.push((Figure::Idle, (host::memory_kib()? as f64 - before as f64) / 1024.0));
+    }
     Ok(())
 }
 
@@ -162,6 +176,7 @@ fn single_child(trial: &mut Trial) -> Result<Vec<(Figure, f64)>> {
     let mut client = Client::connect(target)?;
     trial.settle()?;
     let (exits_before, faults_before) = (host::vm_exits(), host::page_faults()?);
+    let cpu_before = host::cpu_ms();
     let (id, first) = timed(|| trial.first_answer(&mut client, &target.tag))?;
     let exits =
         host::vm_exits().zip(exits_before).and_then(|(now, before)| now.checked_sub(before));
@@ -170,6 +185,9 @@ fn single_child(trial: &mut Trial) -> Result<Vec<(Figure, f64)>> {
     let ((), eval) = timed(|| client.expect(&id, QUESTION, ANSWER))?;
     let ((), exec) = timed(|| client.exec(&id, "true"))?;
     let ((), delete) = timed(|| trial.delete(&mut client, &id))?;
+    // Its teardown and the preparing of the next are counted too.
+    trial.settle()?;
+    let cpu = host::cpu_ms().zip(cpu_before).map(|(now, before)| now - before);
 
     let mut figures = vec![
         (Figure::First, first),
@@ -179,6 +197,7 @@ fn single_child(trial: &mut Trial) -> Result<Vec<(Figure, f64)>> {
         (Figure::Faults, faults as f64),
     ];
     figures.extend(exits.map(|exits| (Figure::Exits, exits as f64)));
+    figures.extend(cpu.map(|cpu| (Figure::Cpu, cpu)));
     Ok(figures)
 }
 

@@ -14,6 +14,10 @@ pub enum Figure {
     Eval,
     Exec,
     Delete,
+    Cpu,
+    Idle,
+    Fan10,
+    Memory10,
     Fan25,
     Memory,
     Fan100,
@@ -41,7 +45,8 @@ pub enum Figure {
 impl Figure {
     pub fn measure(self) -> Measure {
         match self {
-            Self::First | Self::Exits | Self::Faults => Measure::First,
+            Self::First | Self::Exits | Self::Faults | Self::Cpu | Self::Idle => Measure::First,
+            Self::Fan10 | Self::Memory10 => Measure::Fan10,
             Self::Unpooled | Self::Pooled => Measure::Pool,
             Self::Eval => Measure::Eval,
             Self::Exec => Measure::Exec,
@@ -65,9 +70,8 @@ impl Figure {
 
     fn unit(self) -> &'static str {
         match self {
-            Self::Memory | Self::Memory100 | Self::Memory1000 | Self::Changed | Self::Stored => {
-                "MiB"
-            }
+            Self::Memory | Self::Memory10 | Self::Memory100 | Self::Memory1000 => "MiB",
+            Self::Idle | Self::Changed | Self::Stored => "MiB",
             Self::Exits | Self::Faults => "per fork",
             _ => "ms",
         }

@@ -175,6 +175,10 @@ fn command(binary: &Path, subcommand: &str, engine: Engine, folder: &Path) -> Co
         }
     }
     command.envs(FIRECRACKER.get().map(|binary| ("WARMFORK_FIRECRACKER", binary)));
+    if env::var_os("RUST_LOG").is_none() {
+        // Or each sandbox would add a line to the progress.
+        command.env("RUST_LOG", "warn");
+    }
     command.stdin(Stdio::null()).stdout(io::stderr());
     command
 }

@@ -1,5 +1,5 @@
-//! What the rungs are compared with: Python started cold, in a cold container, and by its own
-//! unconfined forkserver.
+//! What the rungs are compared with: Python started cold, in a cold container, by its own
+//! unconfined forkserver, and by a bare fork.
 
 use std::ffi::CStr;
 use std::fs;
@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use warmfork_rootfs::Cache;
 
-use super::{ANSWER, SCIENCE, Subject};
+use super::{ANSWER, CYCLES_IN_A_RUN, SCIENCE, Subject};
 use crate::api::Client;
 use crate::measures::timed;
 use crate::target::Target;
@@ -22,6 +22,7 @@ pub const COLD_PLAIN: &str = "cold python -c pass";
 pub const COLD_SCIENCE: &str = "cold python with the imports";
 pub const COLD_CONTAINER: &str = "cold crun run";
 pub const MULTIPROCESSING: &str = "multiprocessing's forkserver";
+pub const BARE_FORKS: &str = "a loop of os.fork()";
 
 pub(super) fn subject(name: &str, python: &Path, daemon: &Target) -> Result<Subject<'static>> {
     let mut command = Command::new(python);
@@ -47,14 +48,23 @@ pub(super) fn subject(name: &str, python: &Path, daemon: &Target) -> Result<Subj
             };
             (2, Box::new(run))
         }
+        BARE_FORKS => {
+            let count = CYCLES_IN_A_RUN.to_string();
+            command.args(["-c", include_str!("bare_fork.py"), SCIENCE, &count]);
+            let mut ask = converse(&mut command)?;
+            let run = move || {
+                let mut lines = ask(CYCLES_IN_A_RUN + 1)?;
+                let ms = lines.split_off(CYCLES_IN_A_RUN).concat();
+                ensure!(lines.iter().all(|line| line == ANSWER.trim()), "forks gave {lines:?}");
+                Ok(ms.parse()?)
+            };
+            (1, Box::new(run))
+        }
         _ => {
             command.args(["-c", include_str!("multiprocessing_forkserver.py"), SCIENCE]);
-            let mut server = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-            let mut lines = BufReader::new(server.stdout.take().context("it is piped")?).lines();
-            // It ends when this closure, and so its input, is dropped.
+            let mut ask = converse(&mut command)?;
             let run = move || {
-                server.stdin.as_mut().context("it is piped")?.write_all(b"\n")?;
-                let line = lines.next().context("multiprocessing's forkserver stopped")??;
+                let line = ask(1)?.concat();
                 let (ms, answer) = line.split_once(' ').unwrap_or_default();
                 ensure!(answer == ANSWER.trim(), "multiprocessing's forkserver gave {line}");
                 Ok(ms.parse()?)
@@ -63,6 +73,16 @@ pub(super) fn subject(name: &str, python: &Path, daemon: &Target) -> Result<Subj
         }
     };
     Ok(Subject { name: name.into(), runs_in_a_turn, run })
+}
+
+/// Gives a function that sends the program a line, and reads so many back. Dropping that ends it.
+fn converse(command: &mut Command) -> Result<impl FnMut(usize) -> Result<Vec<String>> + use<>> {
+    let mut server = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let mut lines = BufReader::new(server.stdout.take().context("it is piped")?).lines();
+    Ok(move |count| {
+        server.stdin.as_mut().context("it is piped")?.write_all(b"\n")?;
+        (0..count).map(|_| Ok(lines.next().context("Python stopped")??)).collect()
+    })
 }
 
 fn time(command: &mut Command, answer: &str) -> Result<f64> {

@@ -30,8 +30,12 @@ const PLAIN: &str = "print(6 * 7)";
 const ANSWER: &str = "42\n";
 const TURNS: u32 = 5;
 const REST: Duration = Duration::from_millis(30);
+const CYCLES: &str = "a loop of create, eval and delete on forkserver";
+/// A loop is timed as a whole, so that the work that each cycle leaves to the next is counted.
+const CYCLES_IN_A_RUN: usize = 50;
 /// Each rung, a baseline, and the most that it may take of that.
-const GOALS: [(&str, &str, f64); 5] = [
+const GOALS: [(&str, &str, f64); 6] = [
+    (CYCLES, baselines::BARE_FORKS, 5.0),
     ("forkserver", baselines::COLD_SCIENCE, 0.02),
     ("forkserver", baselines::MULTIPROCESSING, 1.0),
     ("container", baselines::COLD_CONTAINER, 0.05),
@@ -95,12 +99,33 @@ pub fn run(options: &Options, rungs: &[Rung], warmfork: &Path) -> Result<(String
         subjects.push(Subject { name: name.clone(), runs_in_a_turn, run: Box::new(run) });
     }
 
+    if rungs.contains(&Rung::Forkserver) {
+        subjects.push(baselines::subject(baselines::BARE_FORKS, &options.python, &lower)?);
+        subjects.push(cycles(&lower)?);
+    }
+
     let times = take_turns(&mut subjects, TURNS * options.runs)?;
     drop(subjects);
     let costs = requests
         .iter()
         .map(|(name, target, request)| Ok((name.clone(), calls::costs(target, request)?)));
     Ok(report(&times, &costs.collect::<Result<_>>()?))
+}
+
+fn cycles(target: &Target) -> Result<Subject<'_>> {
+    let mut client = Client::connect(target)?;
+    let mut cycle = move |_| {
+        let id = client.create("forkserver", 1)?.remove(0);
+        let route = format!("/v1/sandboxes/{id}/eval");
+        let reply = client.call("POST", &route, Some(json!({"code": SCIENCE})))?;
+        ensure!(reply["stdout"] == ANSWER, "a sandbox gave {reply}");
+        client.delete(&id)
+    };
+    let run = move || {
+        let ((), ms) = timed(|| (0..CYCLES_IN_A_RUN).try_for_each(&mut cycle))?;
+        Ok(ms / CYCLES_IN_A_RUN as f64)
+    };
+    Ok(Subject { name: CYCLES.into(), runs_in_a_turn: 1, run: Box::new(run) })
 }
 
 /// Each subject's median after a rest, and back to back.
