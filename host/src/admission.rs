@@ -1,15 +1,15 @@
 //! Whether the host has room for more: memory is waited for, in turn, and disk is not.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use crate::controller::Core;
-use crate::guest::Enclosure;
-use crate::{Error, ErrorCode};
+use crate::sandbox::Live;
+use crate::{Error, ErrorCode, lock};
 
 /// What a child takes before its code has done anything, with some to spare.
-const NEWBORN_BYTES: u64 = 4 << 20;
+pub(crate) const NEWBORN_BYTES: u64 = 4 << 20;
 const MAX_WAITING: usize = 4096;
 /// Nothing announces that the host's memory has been freed.
 const POLL: Duration = Duration::from_millis(20);
@@ -24,7 +24,11 @@ pub(crate) struct Admission {
     newborn: Arc<AtomicU64>,
 }
 
-/// One sandbox's place.
+/// A guest's part of the budget.
+#[derive(Clone, Default)]
+pub(crate) struct Place(Arc<Mutex<Option<Share>>>);
+
+/// A place for a guest that has yet to start.
 pub(crate) struct Ticket {
     committed: Share,
     _newborn: Share,
@@ -129,6 +133,7 @@ impl Core {
         let (available, needed) =
             (available >> 20, kept.saturating_add(count * NEWBORN_BYTES) >> 20);
         (available < needed).then(|| {
+            self.snapshots.standbys.let_go(|_| true);
             format!("the host has {available} MiB of memory available, and needs {needed} MiB")
         })
     }
@@ -184,13 +189,20 @@ impl Admission {
 }
 
 impl Ticket {
-    /// Keeps the place until this guest has stopped, for whatever reason.
-    pub fn give_to(self, enclosure: &Enclosure) {
-        let (committed, enclosure) = (self.committed, enclosure.clone());
+    /// Keeps the place until it is given up, or this guest has stopped for whatever reason.
+    pub fn give_to(self, live: &Live) {
+        let (place, enclosure) = (live.place.clone(), live.guest.enclosure.clone());
+        *lock(&place.0) = Some(self.committed);
         tokio::spawn(async move {
             enclosure.stopped().await;
-            drop(committed);
+            place.give_up();
         });
+    }
+}
+
+impl Place {
+    pub fn give_up(&self) {
+        lock(&self.0).take();
     }
 }
 

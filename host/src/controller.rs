@@ -186,6 +186,7 @@ impl Controller {
         self.0.end_custody().await;
         self.0.pools.close_all();
         self.0.parents.drain();
+        self.0.snapshots.standbys.let_go(|_| true);
         self.0.namespaces.shut_down().await;
         if let Ok(host) = &self.0.microvm {
             host.jailer.shut_down().await;

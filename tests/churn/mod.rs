@@ -37,9 +37,15 @@ impl Churn<'_> {
     pub fn leaves_nothing(&self, cycles: usize) {
         // Whatever is made once is made before the baseline.
         self.cycle(0);
+        drop(self.daemon.fork_many(self.tag, 3));
         FAULTS.iter().for_each(|fault| fault(self));
         self.clear();
-        let (footprint, baseline) = (Footprint::of(self.data_dir), self.holdings());
+        let mut baseline = BTreeMap::new();
+        eventually("what stands by has been made", || {
+            std::thread::sleep(Duration::from_millis(scaled(300)));
+            std::mem::replace(&mut baseline, self.holdings()) == baseline
+        });
+        let footprint = Footprint::of(self.data_dir);
         let (next, memory) = (AtomicUsize::new(0), self.memory_kib());
         let work = || {
             let numbers = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));

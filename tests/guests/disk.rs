@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Stdio;
 
 use rustix::process::Signal;
-use warmfork_tests::{Finish, eventually, signal, size};
+use warmfork_tests::{Daemon, Finish, eventually, signal, size};
 
 use crate::world::World;
 
@@ -49,7 +49,9 @@ fn hash(path: &Path) -> u64 {
 
 pub fn a_fork_copies_neither_memory_nor_disk(world: &World) {
     let tag = world.python();
-    let children = world.daemon().fork_many(&tag, 2);
+    // A new daemon has no monitors standing by, which have overlays too.
+    let daemon = Daemon::start(&mut Daemon::command(world.data_dir()));
+    let children = daemon.fork_many(&tag, 2);
     children
         .iter()
         .for_each(|child| assert_eq!(child.python("numpy.zeros(2).tolist()"), "[0.0, 0.0]"));
@@ -74,7 +76,7 @@ pub fn a_fork_copies_neither_memory_nor_disk(world: &World) {
     assert!(kib("Anonymous:") < 16 << 10, "{} KiB are private", kib("Anonymous:"));
 
     // The overlays have no names, and are the daemon's only files as long as the disk.
-    let open_files = fs::read_dir(format!("/proc/{}/fd", world.daemon().pid())).unwrap();
+    let open_files = fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap();
     let open_files = open_files.filter_map(|entry| fs::metadata(entry.ok()?.path()).ok());
     let overlays: Vec<_> =
         open_files.filter(|file| file.nlink() == 0 && file.len() > 1 << 30).collect();

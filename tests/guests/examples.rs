@@ -36,7 +36,9 @@ fn run_workload(world: &World, name: &str, tag: &str) {
     eventually("only the snapshot is left", || {
         let info = world.info(tag);
         let own = info["files"].as_array().unwrap().iter().map(|it| it["path"].as_str().unwrap());
-        world.footprint().without_blobs(own.map(Path::new)).since(&before).is_empty()
+        let now = world.footprint().without_blobs(own.map(Path::new));
+        // The Firecrackers that stand by for it keep its memory's server.
+        now.since(&before).iter().all(|left| left.contains("/memory-"))
     });
 }
 

@@ -94,7 +94,7 @@ pub fn a_guest_out_of_memory_stays_reachable(world: &World) {
     assert_eq!(sandbox.sh("pgrep -c -x sh"), "17");
     assert_eq!(sandbox.python("6 * 7"), "42");
     world.daemon().delete(&sandbox.path()).json(204);
-    assert!(!is_alive(sandbox.pid()));
+    eventually("its monitor is gone", || !is_alive(sandbox.pid()));
 }
 
 pub fn a_memory_limit_below_the_guests_size_works(world: &World) {

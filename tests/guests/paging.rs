@@ -28,6 +28,12 @@ fn compressed(world: &World) -> String {
     world.snapshot("compressed", make).0
 }
 
+fn await_no_pagers(world: &World) {
+    eventually("those of deleted children are gone", || {
+        servers(world.data_dir(), "pages-").is_empty()
+    });
+}
+
 pub fn compressed_memory_is_fetched_working_set_first(world: &World) {
     let tag = compressed(world);
     let (info, plain) = (world.info(&tag), world.info(&world.python()));
@@ -40,6 +46,7 @@ pub fn compressed_memory_is_fetched_working_set_first(world: &World) {
     let pages = Runs::decode(&fs::read(&world.files(&tag, "working_set")[0]).unwrap()).unwrap();
     assert!((8 << 20..24 << 20).contains(&pages.bytes()), "{}", pages.bytes());
 
+    await_no_pagers(world);
     // This child has yet to touch those pages, and has them all the same.
     let (before, child) = (world.footprint(), world.daemon().fork(&tag));
     let totals = fs::read_to_string(format!("/proc/{}/smaps_rollup", child.pid())).unwrap();
@@ -64,6 +71,7 @@ pub fn a_dead_handler_fails_its_child(world: &World) {
     eventually("the working set is recorded", || !world.files(&tag, "working_set").is_empty());
     let before = world.footprint();
     for (how, reason) in [(Signal::KILL, "SIGKILL"), (Signal::STOP, "no longer answered")] {
+        await_no_pagers(world);
         let child = world.daemon().fork(&tag);
         let [handler] = servers(world.data_dir(), "pages-")[..] else { panic!("one handler") };
         signal(handler, how);

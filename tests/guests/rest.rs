@@ -31,14 +31,14 @@ pub fn sandboxes_are_listed_and_deleted(world: &World) {
 
     for child in &children {
         daemon.delete(&child.path()).json(204);
-        assert!(!is_alive(child.pid()));
+        eventually("its monitor is gone", || !is_alive(child.pid()));
         daemon.delete(&child.path()).refuses(
             404,
             "sandbox_not_found",
             &format!("sandbox {} not found", child.id()),
         );
     }
-    world.assert_nothing_since(&before);
+    world.await_nothing_since(&before);
 }
 
 pub fn snapshots_are_described_and_deleted(world: &World) {

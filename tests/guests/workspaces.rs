@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use warmfork_tests::{Api, Daemon, Sandbox, assert_fields, is_alive};
+use warmfork_tests::{Api, Daemon, Sandbox, assert_fields, eventually, is_alive};
 
 use crate::world::World;
 
@@ -38,7 +38,8 @@ pub fn every_route_is_forkds(world: &World) {
             (suspended.get("live_sandbox_id"), daemon.get(&path).json(200)),
             (None, suspended.clone())
         );
-        assert!(!is_alive(sandbox.pid()) && daemon.get(&sandbox.path()).status == 404);
+        assert_eq!(daemon.get(&sandbox.path()).status, 404);
+        eventually("its monitor is gone", || !is_alive(sandbox.pid()));
         assert_eq!(world.info(&state)["diff_ms"].is_u64(), diff);
         change("suspend", json!({})).refuses(400, "invalid_argument", "not running");
 

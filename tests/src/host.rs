@@ -1,40 +1,30 @@
 //! What warmfork has left on the host.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
-/// The processes, cgroups and files of every controller on one data folder.
+/// The processes, cgroups and files of every controller on one data folder, but for idle monitors.
 #[derive(Debug, PartialEq)]
 pub struct Footprint(BTreeSet<String>);
 
 impl Footprint {
     pub fn of(data_dir: &Path) -> Self {
         let controllers = children(&data_dir.join("run"));
-        let names: Vec<_> =
-            controllers.iter().filter_map(|path| path.file_name()?.to_str()).collect();
         let mut found: BTreeSet<String> = BTreeSet::new();
-        let cgroups = children("/sys/fs/cgroup".as_ref());
-        let ours = cgroups.iter().filter(|path| names.iter().any(|name| path.ends_with(name)));
-        for parent in ours {
-            let mut jails = children(parent);
-            jails.retain(|path| path.is_dir());
-            // A controller may keep one jail ready for its next fork.
-            if let Some(spare) = jails.iter().position(|jail| is_idle_spare(jail)) {
-                jails.remove(spare);
-            }
-            found.extend(
-                jails.iter().map(|jail| format!("{} with {:?}", jail.display(), members(jail))),
-            );
+        for controller in &controllers {
+            let cgroup = cgroup_of(controller);
+            let mut paths = [jails_of(controller), children(controller)].concat();
+            paths.retain(|path| !is_for_an_idle_monitor(path, &cgroup.join(name_of(path))));
+            found.extend(paths.iter().chain([controller]).map(|path| path.display().to_string()));
         }
-        let files = controllers.iter().flat_map(|path| children(path)).chain(controllers.clone());
-        found.extend(files.map(|path| path.display().to_string()));
         found.extend(children(&data_dir.join("blobs")).iter().filter_map(|path| blob(path)));
         Self(found)
     }
@@ -63,11 +53,53 @@ fn members(cgroup: &Path) -> String {
     fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default()
 }
 
-/// A monitor with a guest has a thread for each vCPU.
-fn is_idle_spare(cgroup: &Path) -> bool {
-    let threads = fs::read_to_string(cgroup.join("cgroup.threads")).unwrap_or_default();
-    cgroup.file_name().is_some_and(|name| name.to_string_lossy().starts_with("after-"))
-        && threads.lines().count() <= 1
+/// `path` is a jail's cgroup or folder. One with no process must soon get one, or go.
+fn is_for_an_idle_monitor(path: &Path, jail: &Path) -> bool {
+    let deadline = Instant::now() + Duration::from_secs(crate::scaled(1));
+    while is_idle(jail) && Instant::now() < deadline {
+        if !members(jail).is_empty() || !path.exists() {
+            return true;
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    false
+}
+
+/// Whether it was made ahead, and has no guest that runs.
+fn is_idle(jail: &Path) -> bool {
+    let threads = fs::read_to_string(jail.join("cgroup.threads")).unwrap_or_default();
+    let mut names = threads.lines().flat_map(|id| fs::read_to_string(format!("/proc/{id}/comm")));
+    ["after-", "ready-"].iter().any(|prefix| name_of(jail).starts_with(prefix))
+        && !names.any(|name| name == "warmfork-vm\n" || name.starts_with("fc_vcpu"))
+}
+
+/// By their jails' names, the monitors that have been started and wait for a fork.
+pub fn idle_monitors(data_dir: &Path) -> BTreeMap<String, u32> {
+    let waits = |pid: &u32| {
+        let threads = children(format!("/proc/{pid}/task").as_ref());
+        let mut names = threads.iter().flat_map(|thread| fs::read_to_string(thread.join("comm")));
+        names.any(|name| name == "warmfork-idle\n" || name == "fc_api\n")
+    };
+    let monitor = |jail: PathBuf| {
+        Some((name_of(&jail), members(&jail).lines().flat_map(str::parse).find(waits)?))
+    };
+    all_jails(data_dir).filter(|jail| is_idle(jail)).filter_map(monitor).collect()
+}
+
+fn cgroup_of(controller: &Path) -> PathBuf {
+    Path::new("/sys/fs/cgroup").join(name_of(controller))
+}
+
+fn jails_of(controller: &Path) -> Vec<PathBuf> {
+    children(&cgroup_of(controller)).into_iter().filter(|path| path.is_dir()).collect()
+}
+
+fn all_jails(data_dir: &Path) -> impl Iterator<Item = PathBuf> {
+    children(&data_dir.join("run")).into_iter().flat_map(|controller| jails_of(&controller))
+}
+
+fn name_of(path: &Path) -> String {
+    path.file_name().unwrap().to_string_lossy().into()
 }
 
 fn children(folder: &Path) -> Vec<PathBuf> {
@@ -85,12 +117,8 @@ pub fn children_of(pid: u32) -> Vec<u32> {
 
 /// The processes of a data folder's servers whose jails' names start with `prefix`.
 pub fn servers(data_dir: &Path, prefix: &str) -> Vec<u32> {
-    let cgroup = |run: &PathBuf| Path::new("/sys/fs/cgroup").join(run.file_name().unwrap());
-    let jails = children(&data_dir.join("run")).into_iter().flat_map(|run| children(&cgroup(&run)));
-    let named = |jail: &PathBuf| {
-        jail.is_dir() && jail.file_name().unwrap().to_string_lossy().starts_with(prefix)
-    };
-    jails.filter(named).filter_map(|jail| members(&jail).trim().parse().ok()).collect()
+    let jails = all_jails(data_dir).filter(|jail| name_of(jail).starts_with(prefix));
+    jails.filter_map(|jail| members(&jail).trim().parse().ok()).collect()
 }
 
 /// The rung and the pid of each parent that has a label in a data folder.

@@ -16,8 +16,8 @@ use std::time::{Duration, Instant};
 pub use conversation::Conversation;
 pub use daemon::Daemon;
 pub use host::{
-    Footprint, children_of, is_alive, limit_descriptors, memory_limit, parents, private_kib,
-    servers, signal, stored_bytes,
+    Footprint, children_of, idle_monitors, is_alive, limit_descriptors, memory_limit, parents,
+    private_kib, servers, signal, stored_bytes,
 };
 pub use http::{Api, Reply, output_of};
 pub use manual::{example, shell_with_warmfork};

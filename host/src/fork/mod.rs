@@ -106,6 +106,8 @@ impl Controller {
             }
         };
 
+        let expected = (rung == Rung::MicroVm && !tickets.is_empty())
+            .then(|| core.snapshots.standbys.expect(&snapshot, tickets.len()));
         let failed = AtomicBool::new(false);
         let sources =
             pooled.into_iter().map(Source::Pool).chain(tickets.into_iter().map(Source::Start));
@@ -146,6 +148,7 @@ impl Controller {
             join_all(results.iter().flatten().flatten().map(Sandbox::discard)).await;
             return Err(error.clone());
         }
+        expected.into_iter().for_each(|it| it.succeed());
         let sandboxes: Vec<Sandbox> = results.into_iter().flatten().flatten().collect();
         sandboxes.iter().for_each(|it| it.announce(core, EventKind::SandboxCreated));
         core.register(&sandboxes);
@@ -243,7 +246,7 @@ impl Core {
                 snapshot,
             ),
         };
-        ticket.give_to(&live.guest.enclosure);
+        ticket.give_to(&live);
         Ok(Newborn { identity, live: live.into(), was_pooled: false })
     }
 

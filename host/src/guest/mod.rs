@@ -124,7 +124,10 @@ impl Guest {
             }
         };
         match guest.within(limit, renew).await {
-            Ok(()) => Ok(guest),
+            Ok(()) => {
+                guest.teach().await;
+                Ok(guest)
+            }
             Err(error) => {
                 guest.end().await;
                 Err(error)
@@ -205,6 +208,7 @@ impl Guest {
             },
             Err(error) => return Err(error),
         };
+        self.teach().await;
         let is_value_json = finished.as_ref().is_some_and(|finished| finished.is_value_json);
         let (truncated, cpu_time, interpreter_restarted) = match finished {
             Some(finished) => {
@@ -218,6 +222,12 @@ impl Guest {
         let displays = Display::read_lines(&displays);
         let execution = Execution { interpreter_restarted, is_value_json, displays, ..execution };
         Ok(bridge.iter().fold(execution, |execution, bridge| bridge.complete(execution)))
+    }
+
+    async fn teach(&self) {
+        if let Some(vm) = self.enclosure.vm() {
+            vm.teach().await;
+        }
     }
 
     pub fn stalls(&self) -> u64 {

@@ -6,13 +6,15 @@ use std::time::{Duration, Instant};
 
 use warmfork_snapshots::{Base, Layered, Naming, Snapshot};
 use warmfork_vmm::jail::{Cause, JailSpec};
-use warmfork_vmm::{Memory, Restore};
+use warmfork_vmm::{Memory, Need, Restore};
 
 use super::{Heritage, Sandbox};
+use crate::admission::Place;
 use crate::controller::Core;
 use crate::fleet::Early;
 use crate::guest::{CallError, Enclosure, Guest, Identity, Waking};
 use crate::microvm::Capture;
+use crate::snapshots::HIDDEN;
 use crate::{BranchMode, Engine, Error, ErrorCode, Rung, Snapshots, lock};
 
 /// For a page server that may have to wait for the object store.
@@ -20,6 +22,7 @@ const ENDLESS: Duration = Duration::from_secs(365 * 86_400);
 
 pub(crate) struct Live {
     pub guest: Guest,
+    pub place: Place,
     /// `None` without a VM.
     pub engine: Option<Engine>,
     /// What its next capture is laid over. Holding it keeps its files.
@@ -51,7 +54,7 @@ impl Core {
                 early.as_ref().map_or_else(|| Ok(layered.stack()), |it| it.stack_of(layered));
             stack.map_err(|error| Error::new(ErrorCode::Internal, error.to_string()))
         };
-        let (memory, patience) = match stack_of(&contents.memory)? {
+        let (memory, patience): (Arc<Memory>, _) = match stack_of(&contents.memory)? {
             stack if stack.is_supplied() => (Memory::new(stack, None).into(), ENDLESS),
             _ => (self.snapshots.memory_of(snapshot, engine), self.config.limit(5)),
         };
@@ -61,6 +64,8 @@ impl Core {
             disk: stack_of(&contents.disk)?,
             working_set: contents.working_set.as_ref().map(|pages| pages.file().clone()),
             patience,
+            habits: None,
+            need: Need::Now,
         };
         let failure = |code, reason: String| match waking {
             Waking::Renewed => Error::new(code, format!("cannot fork {}: {reason}", snapshot.tag)),
@@ -69,7 +74,13 @@ impl Core {
             }
         };
         let jail = JailSpec { name: jail_name, memory_limit_bytes: identity.memory_limit_bytes };
-        let (started, restored) = (Instant::now(), monitor.restore(jail, restore));
+        let restored = async {
+            if memory.is_paged() || snapshot.tag.starts_with(HIDDEN) {
+                return monitor.prepare(jail, restore).await?.start().await;
+            }
+            self.snapshots.standbys.restore(&monitor, snapshot, jail, restore).await
+        };
+        let started = Instant::now();
         let vm = tokio::time::timeout(self.config.limit(30), restored)
             .await
             .map_err(|_| failure(ErrorCode::Internal, "the monitor did not start in time".into()))?
@@ -114,6 +125,7 @@ impl Live {
     pub fn new(guest: Guest, engine: Option<Engine>, snapshot: &Arc<Snapshot>) -> Self {
         Self {
             guest,
+            place: Place::default(),
             engine,
             base: snapshot.clone().into(),
             interruption: OnceLock::new(),

@@ -211,14 +211,17 @@ impl Sandbox {
         &self.0.identity.id
     }
 
-    /// Kills it, in any state, and returns when nothing of it is left.
+    /// Kills it, in any state, and returns once it can no longer run. The kernel may take a moment
+    /// more to free a microVM.
     pub async fn delete(&self) -> Result<(), Error> {
         let (sandbox, core) = (self.clone(), self.core()?);
         lock(&core.sandboxes)
             .remove(self.id())
             .ok_or_else(|| Error::sandbox_not_found(self.id()))?;
         joined(spawn(async move {
-            let was_paused = matches!(sandbox.end().await, Some(Phase::Paused));
+            let old = sandbox.end(sandbox.can_end_later()).await;
+            let was_paused = matches!(old, Some(Phase::Paused));
+            drop(old);
             core.journal.note(EventKind::SandboxDeleted, sandbox.id());
             // Whatever was under way fails, or undoes what it has made.
             let _turn = sandbox.0.turn.lock().await;
@@ -261,24 +264,34 @@ impl Sandbox {
 
     /// Ends one that was never registered.
     pub(crate) async fn discard(&self) {
-        self.end().await;
+        self.end(false).await;
     }
 
-    async fn end(&self) -> Option<Phase> {
+    /// A monitor that has been killed cannot enter its guest again. What is in flight to a volume
+    /// must still land before that is released.
+    fn can_end_later(&self) -> bool {
+        self.0.rung == Rung::MicroVm && lock(&self.0.volumes).is_empty()
+    }
+
+    async fn end(&self, ends_later: bool) -> Option<Phase> {
         let old = self.enter(Phase::Deleted);
         let live = if let Some(Phase::Live(live)) = &old { Some(live) } else { None };
         if let Some(live) = live.filter(|live| live.guest.enclosure.stop().is_none()) {
             self.write_back_if_possible(live).await;
         }
-        let guest = live.map(|live| &live.guest);
-        guest.inspect(|guest| guest.enclosure.kill());
+        live.inspect(|live| live.guest.enclosure.kill());
         crate::step("delete.killed");
         if let Ok(core) = self.core() {
             core.record(std::slice::from_ref(self)).await.rostered().await;
         }
         crate::step("delete.recorded");
-        if let Some(guest) = guest {
-            guest.enclosure.stopped().await;
+        if let Some(live) = live.cloned() {
+            live.place.give_up();
+            let teardown = async move { drop(live.guest.enclosure.stopped().await) };
+            match self.core().ok().filter(|_| ends_later) {
+                Some(core) => core.snapshots.finish_later(teardown).await,
+                None => teardown.await,
+            }
         }
         self.release().await;
         old

@@ -152,7 +152,7 @@ impl Sandbox {
                 match guest.adopt(core, (rung, &record), &files, inheritance).await {
                     Ok(live) => {
                         bytes = record.identity.most_memory(&lock(&live.base));
-                        core.admission.ticket(bytes).give_to(&live.guest.enclosure);
+                        core.admission.ticket(bytes).give_to(&live);
                         Phase::Live(live.into())
                     }
                     Err(Ok(stop)) => Phase::Ended(stop),

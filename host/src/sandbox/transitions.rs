@@ -241,7 +241,7 @@ impl Sandbox {
         let live =
             Arc::new(core.start_vm(snapshot, core.new_id("sb"), &self.0.identity, waking).await?);
         drop(starting);
-        tickets.into_iter().for_each(|ticket| ticket.give_to(&live.guest.enclosure));
+        tickets.into_iter().for_each(|ticket| ticket.give_to(&live));
         if let Err(error) = self.outfit(core, &live, waking).await {
             live.guest.end().await;
             if let Ok(old) = self.live() {

@@ -5,6 +5,7 @@ mod marks;
 mod memories;
 mod reservation;
 mod stages;
+mod standby;
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -23,13 +24,14 @@ use warmfork_vmm::Memory;
 
 use self::memories::Memories;
 use self::reservation::Reservations;
+use self::standby::Standbys;
 use crate::events::Journal;
 use crate::fleet::SharedTags;
 use crate::tenants::Account;
 use crate::{Config, Engine, Error, ErrorCode, EventKind, blocking, joined};
 
 /// Starts the tags that are the controller's own, which no caller can name.
-const HIDDEN: char = '.';
+pub(crate) const HIDDEN: char = '.';
 
 /// Lists, describes, compacts and deletes snapshots. It needs no KVM.
 #[derive(Clone)]
@@ -37,6 +39,7 @@ pub struct Snapshots {
     store: Store,
     reservations: Reservations,
     memories: Memories,
+    pub(crate) standbys: Standbys,
     /// Shared by work on the store, which runs to its end even if its caller leaves.
     working: Arc<RwLock<()>>,
     /// Held to change labels and times to live, and to act on them.
@@ -79,11 +82,12 @@ impl Snapshots {
         })?;
         let (reservations, memories, working, marking, marked, account, journal) =
             Default::default();
-        let shared = None;
+        let (shared, standbys) = (None, Standbys::new(store.clone()));
         let local = Self {
             store,
             reservations,
             memories,
+            standbys,
             working,
             marking,
             marked,
@@ -217,6 +221,7 @@ impl Snapshots {
     pub async fn settle(&self) {
         drop(self.working.write().await);
         self.memories.let_go(|_| true);
+        self.standbys.let_go(|_| true);
         let store = self.store.clone();
         blocking(move || store.settle()).await;
     }
@@ -258,6 +263,7 @@ impl Snapshots {
     ) -> Result<Vec<String>, Error> {
         let tags = self.with_store(move |store| store.delete(&tag, dependents)).await?;
         self.memories.let_go(|tag| tags.contains(tag));
+        self.standbys.let_go(|tag| tags.contains(tag));
         self.unmark(&tags).await;
         Ok(tags)
     }
@@ -432,6 +438,12 @@ impl Snapshots {
     ) -> Result<T, Error> {
         let (store, working) = (self.store.clone(), self.working.clone().read_owned().await);
         blocking(move || (work(&store), working)).await.0.map_err(Error::of_store)
+    }
+
+    /// Has `work` go on in the background, and [`Self::settle`] wait for it.
+    pub(crate) async fn finish_later(&self, work: impl Future<Output = ()> + Send + 'static) {
+        let working = self.working.clone().read_owned().await;
+        crate::spawn(async move { (work.await, drop(working)) });
     }
 
     pub(crate) fn explain(&self, tag: &str, error: Error) -> Error {

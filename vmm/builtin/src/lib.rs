@@ -17,6 +17,7 @@ mod layout;
 mod machine;
 mod memory;
 mod paging;
+mod prefault;
 mod seccomp;
 mod server;
 mod state_file;

@@ -1,8 +1,8 @@
 //! One guest and its life, in which the main thread makes every change.
 //!
 //! ```text
-//! boot, restore ──> running ── save: pause, keep, resume ─┐
-//!                      ^──────────────────────────────────┘
+//! boot, or restore and start ──> running ── save: pause, keep, resume ─┐
+//!                                   ^──────────────────────────────────┘
 //! ```
 
 use std::fs::File;
@@ -16,6 +16,7 @@ use kvm_bindings::{
 use kvm_ioctls::{Kvm, VmFd};
 use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
+use warmfork_control::builtin::Prefault;
 use warmfork_layers::{CowDisk, Stack};
 
 use crate::boot::{self, Linux};
@@ -28,7 +29,7 @@ use crate::devices::{self, Devices, Limiter};
 use crate::error::{During, Error, Result, die};
 use crate::layout::{self, Shape};
 use crate::memory::{self, Memory};
-use crate::{seccomp, state_file};
+use crate::{prefault, seccomp, state_file};
 
 /// What a machine is given, whether it boots or is restored.
 pub struct Host {
@@ -56,6 +57,8 @@ pub struct Machine {
     changes: Changes,
     devices: Arc<Devices>,
     vcpus: VcpuThreads,
+    /// From its restore until its start.
+    saved_at: Option<Instant>,
 }
 
 impl Machine {
@@ -77,6 +80,7 @@ impl Machine {
         let xsave_bytes = registers::xsave_bytes(&vm);
         let vcpus = VcpuThreads::spawn(vcpus, &devices)?;
         seccomp::confine(seccomp::Thread::Main)?;
+        show_as_running();
         vcpus.release();
         Ok(Self {
             shape,
@@ -86,10 +90,16 @@ impl Machine {
             vm,
             devices,
             vcpus,
+            saved_at: None,
         })
     }
 
-    pub fn restore(host: Host, state_file: &File, memory: Arc<Memory>) -> Result<Self> {
+    pub fn restore(
+        host: Host,
+        state_file: &File,
+        memory: Arc<Memory>,
+        prefault: &Prefault,
+    ) -> Result<Self> {
         let Saved { shape, model, instant, vcpus, devices } =
             state_file::read(state_file).during("reading the state file")?;
         shape.check()?;
@@ -100,6 +110,10 @@ impl Machine {
         let vm = create_vm(&host.kvm, &memory)?;
         let xsave_bytes = registers::xsave_bytes(&vm);
         let vcpus = cpu::recreate(&vm, &model, &vcpus, xsave_bytes)?;
+        if let (Prefault::Map { touched, written }, Some(vcpu)) = (prefault, vcpus.first()) {
+            prefault::copy(&memory, written);
+            prefault::map(&memory, vcpu, touched);
+        }
         let devices = Devices::new(&vm, &memory, host.disk, host.poller, devices)?;
         devices::write_generation_id(&memory)?;
         devices.announce_new_generation();
@@ -107,8 +121,13 @@ impl Machine {
         let vcpus = VcpuThreads::spawn(vcpus, &devices)?;
         seccomp::confine(seccomp::Thread::Main)?;
         let changes = Changes::new(&vm, memory);
-        let machine = Self { shape, model, xsave_bytes, vm, changes, devices, vcpus };
-        machine.resume(&instant).map(|()| machine)
+        Ok(Self { shape, model, xsave_bytes, vm, changes, devices, vcpus, saved_at: Some(instant) })
+    }
+
+    pub fn start(&mut self) -> Result<()> {
+        let instant = self.saved_at.take().ok_or(Error::WrongPhase("already started"))?;
+        show_as_running();
+        self.resume(&instant)
     }
 
     pub fn changes(&mut self) -> &mut Changes {
@@ -179,6 +198,11 @@ impl Machine {
     fn serve_streams(&self) {
         self.devices.vsock().drive(|vsock, queues| vsock.serve_streams(queues));
     }
+}
+
+/// Until then, `ps` shows the monitor as idle.
+fn show_as_running() {
+    let _ = rustix::thread::set_name(c"warmfork-vm");
 }
 
 fn create_vm(kvm: &Kvm, memory: &Arc<Memory>) -> Result<Arc<VmFd>> {

@@ -22,6 +22,7 @@ const fn request<T>(direction: u64, number: u64) -> u64 {
 }
 
 pub const KVM_CLEAR_DIRTY_LOG: u64 = request::<kvm_clear_dirty_log>(TO_KVM | FROM_KVM, 0xc0);
+pub const KVM_PRE_FAULT_MEMORY: u64 = request::<kvm_pre_fault_memory>(TO_KVM | FROM_KVM, 0xd5);
 
 #[derive(Clone, Copy)]
 pub enum Thread {
@@ -121,6 +122,9 @@ fn compile(thread: Thread) -> Result<BpfProgram, BackendError> {
         // Debug builds check a descriptor before they close it.
         (libc::SYS_fcntl, vec![argument(1, Eq, libc::F_GETFD as u64)?]),
     ]);
+    if let Thread::Main = thread {
+        rules.insert(libc::SYS_prctl, vec![argument(0, Eq, libc::PR_SET_NAME as u64)?]);
+    }
     rules.extend(SHARED_CALLS.iter().chain(calls).map(|&call| (call, Vec::new())));
     SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64)?
         .try_into()

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use warmfork_control::Channel;
-use warmfork_control::builtin::{Answer, Command, DiskRates, Reply};
+use warmfork_control::builtin::{Answer, Command, DiskRates, Prefault, Reply};
 use warmfork_layers::{CowDisk, Stack};
 
 use crate::boot::Linux;
@@ -48,7 +48,7 @@ fn serve_until_closed(control: &Channel) -> Result<()> {
     let poller = Arc::new(epoll::create(CreateFlags::CLOEXEC).during("epoll_create")?);
     epoll::add(&poller, control, EventData::new_u64(CONTROL_TOKEN), EventFlags::IN)
         .during("watching the control channel")?;
-    let mut server = Server { poller, machine: None, paged: None };
+    let mut server = Server { poller, machine: None, paged: None, _watched: None };
     let mut space = [MaybeUninit::uninit(); 16];
     loop {
         let events = match epoll::wait(&server.poller, &mut space, None) {
@@ -68,9 +68,10 @@ fn serve_until_closed(control: &Channel) -> Result<()> {
                 Some(message) => message,
                 None => return Ok(()),
             };
+            let hands_over_faults = matches!(command, Command::PageMemory { .. });
             let answer: Answer = server.obey(command, files).map_err(|error| error.to_string());
             let faults = server.paged.as_ref().map(|(_, faults)| faults.as_fd());
-            let faults = faults.filter(|_| matches!(answer, Ok(Reply::Regions(_))));
+            let faults = faults.filter(|_| hands_over_faults);
             match control.send(&answer, faults.as_slice()) {
                 Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => return Ok(()),
                 result => result.during("answering a command")?,
@@ -84,6 +85,7 @@ struct Server {
     machine: Option<Machine>,
     /// Memory, and its userfaultfd. Were that closed, missing pages would read as zeros.
     paged: Option<(Arc<Memory>, OwnedFd)>,
+    _watched: Option<OwnedFd>,
 }
 
 impl Server {
@@ -91,7 +93,7 @@ impl Server {
         let mut files = files.into_iter().map(File::from);
         let mut next = |name| files.next().ok_or(Error::MissingDescriptor(name));
         match command {
-            Command::Boot { .. } | Command::PageMemory { .. } | Command::Restore
+            Command::Boot { .. } | Command::PageMemory { .. } | Command::Restore(_)
                 if self.machine.is_some() =>
             {
                 return Err(Error::WrongPhase("already started"));
@@ -110,19 +112,26 @@ impl Server {
             }
             Command::PageMemory { memory_mib } => {
                 let memory = memory::blank(Shape { vcpus: 1, memory_mib })?;
-                let (regions, faults) = paging::register(&memory, files.next())?;
+                let (regions, faults) =
+                    (paging::regions(&memory), paging::register(&memory, files.next())?);
                 self.paged = Some((memory, faults));
                 return Ok(Reply::Regions(regions));
             }
-            Command::Restore => {
+            Command::Restore(prefault) => {
                 let (kvm, state) = (next("KVM")?, next("the state file")?);
                 let host = self.host(kvm, &mut files)?;
                 let memory = match &self.paged {
                     Some((memory, _)) => Arc::clone(memory),
                     None => memory::copy_on_write(&receive_stack(&mut files)?)?,
                 };
-                self.machine = Some(Machine::restore(host, &state, memory)?);
+                if let Prefault::Watched = prefault {
+                    self._watched = paging::stop_faulting_around(&memory).ok();
+                }
+                let regions = paging::regions(&memory);
+                self.machine = Some(Machine::restore(host, &state, memory, &prefault)?);
+                return Ok(Reply::Regions(regions));
             }
+            Command::Start => self.machine()?.start()?,
             Command::Connect { port } => {
                 self.machine()?.connect(next("the stream")?.into(), port)?
             }

@@ -7,6 +7,7 @@
 //! A monitor outlives its controller's release, so variants are only ever added, at the end.
 
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -39,9 +40,10 @@ pub enum Command {
     /// Descriptor: `/dev/userfaultfd`, or none to use the system call. Answered by
     /// [`Reply::Regions`], with a userfaultfd.
     PageMemory { memory_mib: u32 },
-    /// Resumes a saved guest. Descriptors: `/dev/kvm`, the state file, the disk; and unless memory
-    /// has been made, a stack of plain layers, which are mapped privately.
-    Restore,
+    /// Restores a saved guest, but does not run it. Descriptors: `/dev/kvm`, the state file, the
+    /// disk; and unless memory has been made, a stack of plain layers, which are mapped privately.
+    /// Answered by [`Reply::Regions`].
+    Restore(Prefault),
     /// Joins a stream socket to a vsock port of the guest. Descriptor: the stream.
     ///
     /// The answer comes at once. The monitor writes the line `OK\n` to the stream when the guest
@@ -66,6 +68,36 @@ pub enum Command {
     LimitDisk(DiskRates),
     /// Refused, with this text as the reason. A new controller skips the answers before that one.
     Mark(String),
+    /// Runs a guest that has been restored. Its clocks go on from the instant of its save.
+    Start,
+}
+
+/// What is done about the pages that a restored guest will touch.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub enum Prefault {
+    #[default]
+    None,
+    /// Only a page that it touches is mapped, and not its neighbours, so that they can be learned.
+    Watched,
+    /// These are mapped ahead. The second are among the first, and get private copies.
+    Map { touched: Pages, written: Pages },
+}
+
+/// Each run's first page among the memory's, and its length in pages.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Pages(Vec<(u64, u64)>);
+
+impl Pages {
+    const BYTES: u64 = 4096;
+
+    pub fn of(offsets: &[Range<u64>]) -> Self {
+        let run = |it: &Range<u64>| (it.start / Self::BYTES, (it.end - it.start) / Self::BYTES);
+        Self(offsets.iter().map(run).collect())
+    }
+
+    pub fn offsets(&self) -> impl Iterator<Item = Range<u64>> {
+        self.0.iter().map(|(first, count)| first * Self::BYTES..(first + count) * Self::BYTES)
+    }
 }
 
 /// The default is no limit.

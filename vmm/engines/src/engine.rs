@@ -14,7 +14,7 @@ use warmfork_control::launcher::MAX_STATE_BYTES;
 use warmfork_layers::{Runs, Stack, sparse};
 
 use crate::jail::{Jail, JailSpec};
-use crate::{Error, KeptVm, Memory, Pager, Parcel, Throttle};
+use crate::{Error, Habits, KeptVm, Memory, Pager, Parcel, Throttle};
 
 /// A way to run microVMs. Each VM is one jailed process, which ends when its [`Vm`] is dropped.
 /// A call that fails has left no process, file or cgroup. Callers bound the time of every call.
@@ -29,9 +29,17 @@ pub trait Engine: Send + Sync {
     /// Starts a guest, and returns as soon as it runs.
     async fn boot(&self, jail: JailSpec, boot: Boot) -> Result<Box<dyn Vm>, Error>;
 
-    /// Resumes a captured guest. Plain memory is mapped privately, so clean pages are
+    /// Begins to restore a captured guest. Plain memory is mapped privately, so clean pages are
     /// shared, and its disk is a new overlay. Neither costs more for a larger guest.
-    async fn restore(&self, jail: JailSpec, restore: Restore) -> Result<Box<dyn Vm>, Error>;
+    async fn prepare(&self, jail: JailSpec, restore: Restore) -> Result<Box<dyn Prepared>, Error>;
+}
+
+/// A jailed monitor whose guest has run no instruction, and whose clocks stand still.
+#[async_trait]
+pub trait Prepared: Send {
+    fn jail(&mut self) -> &mut Jail;
+
+    async fn start(self: Box<Self>) -> Result<Box<dyn Vm>, Error>;
 }
 
 /// A capture is [`Vm::precopy`], [`Vm::save`], [`Vm::export`] and [`Vm::commit`], in that order.
@@ -44,6 +52,10 @@ pub trait Vm: Send + Sync {
 
     /// What supplies its pages, if they are not mapped.
     fn pager(&self) -> Option<&Pager>;
+
+    /// Notes which pages it has touched, if its siblings learn from it. Call this after its renewal,
+    /// and after each call.
+    async fn teach(&self) {}
 
     /// Describes it for an [`crate::Adoption`]. While `files` are held anywhere, it outlives this
     /// process. Describe it again between [`Self::precopy`] and [`Self::save`], and store that
@@ -89,6 +101,7 @@ pub struct Boot {
     pub disk: Stack,
 }
 
+#[derive(Clone)]
 pub struct Restore {
     pub state: Arc<File>,
     pub memory: Arc<Memory>,
@@ -97,6 +110,19 @@ pub struct Restore {
     pub working_set: Option<Arc<File>>,
     /// How long a server of its pages may take to answer.
     pub patience: Duration,
+    pub habits: Option<Arc<Habits>>,
+    pub need: Need,
+}
+
+/// When a restored guest is wanted.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Need {
+    /// A request waits for it.
+    Now,
+    /// By the next request.
+    Next,
+    /// After that one.
+    Later,
 }
 
 /// The files that a capture is written to, which no monitor ever holds. The state's is empty, and

@@ -22,7 +22,7 @@ fn main() -> ExitCode {
     let channel = Channel::from(unsafe { OwnedFd::from_raw_fd(libc::STDIN_FILENO) });
     let result = match std::env::args().nth(1).as_deref() {
         Some(BUILTIN_ARGUMENT) => {
-            let _ = rustix::thread::set_name(c"warmfork-vm");
+            let _ = rustix::thread::set_name(c"warmfork-idle");
             warmfork_builtin::serve(channel)
         }
         Some(LAUNCHER_ARGUMENT) => {

@@ -51,7 +51,8 @@ impl VcpuThreads {
             let immediate_exit = unsafe { AtomicU8::from_ptr(flag) };
             let vcpu = &*Box::leak(Box::new(Mutex::new(vcpu)));
             let (gate, devices) = (Arc::clone(&gate), Arc::clone(devices));
-            let spawned = thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
+            let builder = thread::Builder::new().name("vcpu".into()).stack_size(STACK_BYTES);
+            let spawned = builder.spawn(move || {
                 seccomp::confine(seccomp::Thread::Vcpu).unwrap_or_else(|error| die(error));
                 loop {
                     gate.pass();

@@ -10,7 +10,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use warmfork_control::builtin::{
-    Command, EXIT_GUEST_FAULT, EXIT_GUEST_POWER_OFF, EXIT_GUEST_RESET, Reply, STATE_VERSION,
+    Command, EXIT_GUEST_FAULT, EXIT_GUEST_POWER_OFF, EXIT_GUEST_RESET, Prefault, Reply,
+    STATE_VERSION,
 };
 use warmfork_control::launcher::Program;
 use warmfork_layers::Stack;
@@ -18,19 +19,20 @@ use warmfork_layers::Stack;
 pub(crate) use self::kept::Kept;
 use self::vm::{BuiltinVm, wrong_answer};
 use crate::error::During;
+use crate::habits::Watch;
 use crate::jail::{AsyncChannel, Exit, Jail, JailSpec, Jailer, Launch, Verdict};
 use crate::kvm::Kvm;
 use crate::overlays::Overlays;
 use crate::pager::open_userfaultfd_device;
-use crate::spare::Spare;
-use crate::{Boot, Engine, Error, Pager, Restore, Vm};
+use crate::spare::Spares;
+use crate::{Boot, Engine, Error, Need, Pager, Prepared, Restore, Vm};
 
 const START: &str = "start the guest";
 
 pub struct Builtin {
     jailer: Arc<Jailer>,
     kvm: Arc<Kvm>,
-    spare: Spare<IdleMonitor>,
+    spare: Spares<IdleMonitor>,
 }
 
 /// A jailed monitor that has no guest, and has been given no file.
@@ -50,20 +52,22 @@ impl IdleMonitor {
 
 impl Builtin {
     pub fn new(jailer: Arc<Jailer>, kvm: Arc<Kvm>) -> Self {
-        Self { jailer, kvm, spare: Spare::new() }
+        Self { jailer, kvm, spare: Spares::default() }
     }
 
     /// A jail built ahead if there is one.
     async fn monitor_for_fork(&self, spec: &JailSpec) -> Result<IdleMonitor, Error> {
         let (jailer, name) = (self.jailer.clone(), format!("after-{}", spec.name));
-        let next = async move {
-            IdleMonitor::launch(jailer, &JailSpec { name, memory_limit_bytes: None }).await.ok()
+        let next = move |_| {
+            let (jailer, spec) =
+                (jailer.clone(), JailSpec { name: name.clone(), memory_limit_bytes: None });
+            async move { IdleMonitor::launch(jailer, &spec).await.ok() }
         };
         let if_usable = |mut spare: IdleMonitor| {
             let limited = spec.memory_limit_bytes.map(|bytes| spare.jail.limit_memory(bytes));
             (spare.jail.stop().is_none() && limited.transpose().is_ok()).then_some(spare)
         };
-        match self.spare.take(next).and_then(if_usable) {
+        match self.spare.take(1, next).and_then(if_usable) {
             Some(spare) => Ok(spare),
             None => IdleMonitor::launch(self.jailer.clone(), spec).await,
         }
@@ -117,11 +121,14 @@ impl Engine for Builtin {
         Ok(Box::new(vm))
     }
 
-    async fn restore(&self, spec: JailSpec, restore: Restore) -> Result<Box<dyn Vm>, Error> {
+    async fn prepare(&self, spec: JailSpec, restore: Restore) -> Result<Box<dyn Prepared>, Error> {
         let (overlays, overlay) = Overlays::create(&self.jailer, restore.disk.size())?;
         let is_paged = restore.memory.is_paged();
         let mapped = if is_paged { None } else { Some(restore.memory.plain(&self.jailer).await?) };
-        let IdleMonitor { jail, channel } = self.monitor_for_fork(&spec).await?;
+        let IdleMonitor { jail, channel } = match restore.need {
+            Need::Now => self.monitor_for_fork(&spec).await?,
+            Need::Next | Need::Later => IdleMonitor::launch(self.jailer.clone(), &spec).await?,
+        };
         let mut vm = BuiltinVm::new(jail, channel, overlays);
         if is_paged {
             let pager = vm.jail.start(self.page_in(&vm, &spec.name, &restore)).await?;
@@ -131,7 +138,29 @@ impl Engine for Builtin {
         let files = [&self.kvm.device, &restore.state, &overlay].map(AsFd::as_fd);
         let stacks = [&restore.disk].into_iter().chain(mapped).flat_map(Stack::descriptors);
         let files: Vec<_> = files.into_iter().chain(stacks).collect();
-        vm.jail.start(vm.monitor.call::<Reply>(START, &Command::Restore, &files)).await?;
+        let habits = restore.habits.as_ref().filter(|_| !is_paged);
+        let prefault = habits.map(|habits| habits.next(restore.need)).unwrap_or_default();
+        let pupil = habits.filter(|_| matches!(prefault, Prefault::Watched));
+        let command = Command::Restore(prefault);
+        let (reply, _) = vm.jail.start(vm.monitor.call(START, &command, &files)).await?;
+        if let (Some(habits), Reply::Regions(regions)) = (pupil, reply) {
+            vm.watch = Some(Watch::new(habits.clone(), vm.jail.pid(), regions));
+        }
+        Ok(Box::new(Restored(vm)))
+    }
+}
+
+struct Restored(BuiltinVm);
+
+#[async_trait]
+impl Prepared for Restored {
+    fn jail(&mut self) -> &mut Jail {
+        &mut self.0.jail
+    }
+
+    async fn start(self: Box<Self>) -> Result<Box<dyn Vm>, Error> {
+        let vm = self.0;
+        vm.jail.start(vm.monitor.call::<Reply>(START, &Command::Start, &[])).await?;
         Ok(Box::new(vm))
     }
 }

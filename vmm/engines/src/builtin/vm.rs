@@ -14,6 +14,7 @@ use warmfork_layers::{BLOCK_BYTES, Runs, Stack, sparse};
 
 use crate::engine::{await_acceptance, blocking};
 use crate::error::During;
+use crate::habits::Watch;
 use crate::jail::{AsyncChannel, Caller, Jail};
 use crate::overlays::Overlays;
 use crate::{Changed, Error, KeptVm, Pager, Parcel, Targets, Throttle, Vm, adoption};
@@ -30,13 +31,15 @@ pub(crate) struct BuiltinVm {
     pub monitor: Caller,
     pub pager: Option<Pager>,
     pub overlays: Overlays,
+    pub watch: Option<Watch>,
     /// From a save until its export: the state, and the pipe of the last batch.
     saved: Mutex<Option<(File, PipeReader)>>,
 }
 
 impl BuiltinVm {
     pub fn new(jail: Jail, channel: AsyncChannel, overlays: Overlays) -> Self {
-        Self { jail, monitor: Caller::new(channel), pager: None, overlays, saved: Mutex::default() }
+        let (pager, watch, saved) = Default::default();
+        Self { jail, monitor: Caller::new(channel), pager, overlays, watch, saved }
     }
 
     async fn command(
@@ -93,6 +96,12 @@ impl Vm for BuiltinVm {
 
     fn pager(&self) -> Option<&Pager> {
         self.pager.as_ref()
+    }
+
+    async fn teach(&self) {
+        if let Some(watch) = &self.watch {
+            watch.look().await;
+        }
     }
 
     fn keep(&self, files: &mut Parcel) -> io::Result<KeptVm> {

@@ -9,6 +9,7 @@ mod kept;
 mod rate_limiter;
 mod release;
 mod template;
+mod unloaded;
 mod vm;
 
 use std::fs::File;
@@ -19,17 +20,18 @@ use async_trait::async_trait;
 pub use binary::Binary;
 pub use release::{RELEASE_SHA256, RELEASE_URL, unpack};
 use serde_json::json;
-use warmfork_control::launcher::{DISK_FILE, MEMORY_FILE, Memory, Program, STATE_FILE, WORK_DIR};
+use warmfork_control::launcher::{DISK_FILE, Memory, Program, WORK_DIR};
 use warmfork_layers::Stack;
 
 use self::disk::Disk;
 use self::folder::Folder;
 pub(crate) use self::kept::Kept;
+use self::unloaded::{Paging, Unloaded};
 use self::vm::FirecrackerVm;
 use crate::error::During;
 use crate::jail::{Exit, JailSpec, Jailer, Launch, Verdict};
 use crate::kvm::{Kvm, cpuid_masks};
-use crate::{Boot, Engine, Error, Pager, Restore, Vm};
+use crate::{Boot, Engine, Error, Prepared, Restore, Vm};
 
 const API_SOCKET: &str = "api.sock";
 const VSOCK_SOCKET: &str = "vsock.sock";
@@ -130,43 +132,21 @@ impl Engine for Firecracker {
         Ok(Box::new(vm))
     }
 
-    async fn restore(&self, spec: JailSpec, restore: Restore) -> Result<Box<dyn Vm>, Error> {
-        let load = |kind: &str, path: &str| {
-            let body = json!({
-                "snapshot_path": STATE_FILE,
-                "mem_backend": {"backend_type": kind, "backend_path": path},
-                "track_dirty_pages": true,
-                "resume_vm": true,
-            });
-            [("/snapshot/load", body)]
-        };
+    async fn prepare(&self, spec: JailSpec, restore: Restore) -> Result<Box<dyn Prepared>, Error> {
         let (folder, state) = (self.new_folder(&spec)?, restore.state.as_fd());
-        if !restore.memory.is_paged() {
-            let file = restore.memory.as_file(&self.jailer).await?;
-            let saved = Some((state, Memory::File(file.path().into())));
-            let mut vm = self.launch(&spec, folder, saved, &restore.disk).await?;
-            vm.depend_on_memory(Some(file));
-            vm.jail.start(vm.configure(&load("File", MEMORY_FILE))).await?;
-            return Ok(Box::new(vm));
-        }
-        let listener = folder.listen(PAGES_SOCKET).during("listening for the userfaultfd")?;
-        let mut vm =
-            self.launch(&spec, folder, Some((state, Memory::Paged)), &restore.disk).await?;
-        let start_pager = async {
-            let received = handshake::receive(listener).await;
-            let (regions, faults) = received.during("receiving the userfaultfd")?;
-            let pager =
-                Pager::start(&self.jailer, &spec.name, regions, faults.as_fd(), &restore).await?;
-            // The load itself touches the memory.
-            vm.jail.depend_on_jail(Pager::NAME, pager.jail());
-            Ok(pager)
+        let (mut file, mut listener) = (None, None);
+        let memory = if restore.memory.is_paged() {
+            listener = Some(folder.listen(PAGES_SOCKET).during("listening for the userfaultfd")?);
+            Memory::Paged
+        } else {
+            Memory::File(file.insert(restore.memory.as_file(&self.jailer).await?).path().into())
         };
-        let steps = load("Uffd", &in_jail(PAGES_SOCKET));
-        let both = async { tokio::try_join!(vm.configure(&steps), start_pager) };
-        let ((), pager) = vm.jail.start(both).await?;
-        pager.attach(&mut vm.jail);
-        vm.pager = Some(pager);
-        Ok(Box::new(vm))
+        let mut vm = self.launch(&spec, folder, Some((state, memory)), &restore.disk).await?;
+        vm.depend_on_memory(file);
+        let api = vm.jail.start(vm.first_connection()).await?;
+        let jailer = self.jailer.clone();
+        let paging = listener.map(|listener| Paging { listener, jailer, name: spec.name, restore });
+        Ok(Box::new(Unloaded { vm, api, paging }))
     }
 }
 

@@ -83,7 +83,7 @@ impl FirecrackerVm {
         Ok(())
     }
 
-    async fn first_connection(&self) -> Result<UnixStream, Error> {
+    pub async fn first_connection(&self) -> Result<UnixStream, Error> {
         loop {
             let listening = self.jail.log.wait_for(&[LISTENING_LINE]);
             let announced = tokio::time::timeout(LISTENING_FALLBACK, listening).await.is_ok();

@@ -138,7 +138,7 @@ impl Jail {
         self.console.last_lines(CONSOLE_LINES)
     }
 
-    pub(crate) fn limit_memory(&mut self, bytes: u64) -> std::io::Result<()> {
+    pub fn limit_memory(&mut self, bytes: u64) -> std::io::Result<()> {
         self.memory_limit_bytes = Some(bytes);
         self.scale_memory_limit(1)
     }
