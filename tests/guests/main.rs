@@ -120,7 +120,7 @@ const TESTS: &[Test] = tests![
         names_are_unique_and_match_the_api,
         a_failed_renewal_fails_the_fork_and_leaves_nothing,
     ],
-    standby: [a_monitor_stands_by_and_its_guest_runs_only_on_request],
+    standby: [a_monitor_stands_by_and_its_guest_runs_only_on_request, what_was_written_but_not_changed_is_shared_again],
     disk: [
         siblings_do_not_share_writes,
         a_fork_copies_neither_memory_nor_disk,

@@ -5,9 +5,11 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 use serde_json::json;
-use warmfork_tests::{Sandbox, eventually, idle_monitors, is_alive, memory_limit, signal};
+use warmfork_tests::{
+    Sandbox, eventually, idle_monitors, is_alive, memory_limit, private_kib, signal,
+};
 
-use crate::world::{World, needs_the_lab};
+use crate::world::{World, needs_the_lab, skip_unless};
 
 const CLOCK: &str = "__import__('time').monotonic()";
 
@@ -74,4 +76,20 @@ pub fn a_monitor_stands_by_and_its_guest_runs_only_on_request(world: &World) {
     world.delete_snapshots(&[&branch, &tag]);
     eventually("they end with their snapshot", || last.map(is_alive) == [false; 2]);
     world.await_nothing_since(&before);
+}
+
+pub fn what_was_written_but_not_changed_is_shared_again(world: &World) {
+    skip_unless(world.engine == "builtin", "Firecracker keeps every page that its guest wrote");
+    let source = world.sandbox();
+    source.python("same, other = np.arange(1 << 18), np.arange(1 << 15)");
+    let tag = source.branch();
+    let child = world.daemon().fork(&tag);
+    let renewed = private_kib(child.pid());
+    child.python("same[::512] += 0; other[::512] += 1");
+    eventually("those 2 MiB are not its own", || private_kib(child.pid()) < renewed + 1536);
+    child.python("same[::512] += 1");
+    let (branch, sums) = (child.branch(), "int(same[::512].sum()), int(other[::512].sum())");
+    let both = [child, world.daemon().fork(&branch)].map(|sandbox| sandbox.python(sums));
+    assert_eq!(both, ["(66978304, 1032256)"; 2]);
+    world.delete_snapshots(&[&branch, &tag]);
 }

@@ -125,7 +125,7 @@ impl Guest {
         };
         match guest.within(limit, renew).await {
             Ok(()) => {
-                guest.teach().await;
+                guest.note_progress().await;
                 Ok(guest)
             }
             Err(error) => {
@@ -208,7 +208,7 @@ impl Guest {
             },
             Err(error) => return Err(error),
         };
-        self.teach().await;
+        self.note_progress().await;
         let is_value_json = finished.as_ref().is_some_and(|finished| finished.is_value_json);
         let (truncated, cpu_time, interpreter_restarted) = match finished {
             Some(finished) => {
@@ -224,9 +224,9 @@ impl Guest {
         Ok(bridge.iter().fold(execution, |execution, bridge| bridge.complete(execution)))
     }
 
-    async fn teach(&self) {
+    async fn note_progress(&self) {
         if let Some(vm) = self.enclosure.vm() {
-            vm.teach().await;
+            vm.note_progress().await;
         }
     }
 

@@ -31,6 +31,7 @@ pub struct Changes {
     /// Those that this capture has yet to send.
     unsent: Runs,
     aside: Option<Aside>,
+    has_captured: bool,
 }
 
 /// Pages from the instant of a pause, back to back, and the pipe that awaits them.
@@ -43,11 +44,12 @@ struct Aside {
 impl Changes {
     pub fn new(vm: &Arc<VmFd>, memory: Arc<Memory>) -> Self {
         let (uncommitted, unsent) = Default::default();
-        Self { vm: Arc::clone(vm), memory, uncommitted, unsent, aside: None }
+        Self { vm: Arc::clone(vm), memory, uncommitted, unsent, aside: None, has_captured: false }
     }
 
     /// Sends a batch. If that ends the round, returns how many bytes the next would have.
     pub fn precopy(&mut self, is_first: bool, pipe: &File) -> Result<Option<u64>> {
+        self.has_captured = true;
         if is_first {
             (self.unsent, self.aside) = (self.uncommitted.clone(), None);
             self.look()?;
@@ -68,6 +70,7 @@ impl Changes {
 
     /// Memory to copy the rest into, mapped ahead so that the pause takes no page faults.
     pub fn make_room(&mut self) -> Result<Option<MmapRegion>> {
+        self.has_captured = true;
         self.look()?;
         let bytes = self.unsent.bytes() + SLACK_BYTES;
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_POPULATE;
@@ -97,6 +100,15 @@ impl Changes {
         let Some(Aside { runs, room, mut pipe }) = self.aside.take() else { return Ok(()) };
         let all = Span { offset: 0, pointer: room.as_ptr(), length: runs.bytes() as usize };
         pipe.write_all(&heading(&runs)).and_then(|()| lend(&pipe, all)).during("sending pages")
+    }
+
+    /// Every page that has been written. `None` once a capture has begun, since what is taken from
+    /// the logs between a pause and its commit would be lost.
+    pub fn all(&mut self) -> Result<Option<&Runs>> {
+        if self.has_captured {
+            return Ok(None);
+        }
+        self.look().map(|()| Some(&self.uncommitted))
     }
 
     pub fn commit(&mut self) {

@@ -21,6 +21,7 @@ mod prefault;
 mod seccomp;
 mod server;
 mod state_file;
+mod trim;
 
 pub use cpu::baseline::{CpuidMask, cpuid_masks};
 pub use cpu::profile::{CpuProfile, host_cpu};

@@ -29,7 +29,7 @@ use crate::devices::{self, Devices, Limiter};
 use crate::error::{During, Error, Result, die};
 use crate::layout::{self, Shape};
 use crate::memory::{self, Memory};
-use crate::{prefault, seccomp, state_file};
+use crate::{prefault, seccomp, state_file, trim};
 
 /// What a machine is given, whether it boots or is restored.
 pub struct Host {
@@ -128,6 +128,17 @@ impl Machine {
         let instant = self.saved_at.take().ok_or(Error::WrongPhase("already started"))?;
         show_as_running();
         self.resume(&instant)
+    }
+
+    /// `mapped` must be what it was restored from.
+    pub fn trim(&mut self, memory: &Memory, mapped: Stack) -> Result<()> {
+        let written = self.changes.all()?.filter(|written| written.bytes() <= trim::MAX_BYTES);
+        let Some(written) = written.filter(|_| self.saved_at.is_none()) else { return Ok(()) };
+        self.vcpus.park();
+        // SAFETY: only the vCPUs' threads and this one write to the memory.
+        let trimmed = unsafe { trim::share_again(memory, mapped, written) };
+        self.vcpus.release();
+        trimmed.during("sharing pages again")
     }
 
     pub fn changes(&mut self) -> &mut Changes {

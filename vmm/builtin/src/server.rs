@@ -48,7 +48,7 @@ fn serve_until_closed(control: &Channel) -> Result<()> {
     let poller = Arc::new(epoll::create(CreateFlags::CLOEXEC).during("epoll_create")?);
     epoll::add(&poller, control, EventData::new_u64(CONTROL_TOKEN), EventFlags::IN)
         .during("watching the control channel")?;
-    let mut server = Server { poller, machine: None, paged: None, _watched: None };
+    let mut server = Server { poller, machine: None, paged: None, mapped: None, _watched: None };
     let mut space = [MaybeUninit::uninit(); 16];
     loop {
         let events = match epoll::wait(&server.poller, &mut space, None) {
@@ -85,6 +85,8 @@ struct Server {
     machine: Option<Machine>,
     /// Memory, and its userfaultfd. Were that closed, missing pages would read as zeros.
     paged: Option<(Arc<Memory>, OwnedFd)>,
+    /// Or else memory, and the layers that it maps, until it is trimmed.
+    mapped: Option<(Arc<Memory>, Stack)>,
     _watched: Option<OwnedFd>,
 }
 
@@ -122,7 +124,10 @@ impl Server {
                 let host = self.host(kvm, &mut files)?;
                 let memory = match &self.paged {
                     Some((memory, _)) => Arc::clone(memory),
-                    None => memory::copy_on_write(&receive_stack(&mut files)?)?,
+                    None => {
+                        let stack = receive_stack(&mut files)?;
+                        self.mapped.insert((memory::copy_on_write(&stack)?, stack)).0.clone()
+                    }
                 };
                 if let Prefault::Watched = prefault {
                     self._watched = paging::stop_faulting_around(&memory).ok();
@@ -132,11 +137,18 @@ impl Server {
                 return Ok(Reply::Regions(regions));
             }
             Command::Start => self.machine()?.start()?,
+            Command::Trim => {
+                if let Some((memory, mapped)) = self.mapped.take() {
+                    self.machine()?.trim(&memory, mapped)?;
+                }
+            }
             Command::Connect { port } => {
                 self.machine()?.connect(next("the stream")?.into(), port)?
             }
             Command::Ping => {}
             Command::Precopy { is_first } => {
+                // A commit needs room for the descriptors of a second disk.
+                self.mapped = None;
                 let changed = self.machine()?.changes().precopy(is_first, &next("the pipe")?)?;
                 return Ok(changed.map_or(Reply::Done, Reply::RoundEnded));
             }

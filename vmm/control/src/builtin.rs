@@ -70,6 +70,9 @@ pub enum Command {
     Mark(String),
     /// Runs a guest that has been restored. Its clocks go on from the instant of its save.
     Start,
+    /// Shares again the pages that the guest has written but not changed, which stops it for a
+    /// moment. It works once, and not if there are many, if its memory is paged, or after a capture.
+    Trim,
 }
 
 /// What is done about the pages that a restored guest will touch.

@@ -53,9 +53,9 @@ pub trait Vm: Send + Sync {
     /// What supplies its pages, if they are not mapped.
     fn pager(&self) -> Option<&Pager>;
 
-    /// Notes which pages it has touched, if its siblings learn from it. Call this after its renewal,
-    /// and after each call.
-    async fn teach(&self) {}
+    /// Call this after its renewal, and after each call. An engine may then learn which pages its
+    /// siblings will touch, or give some of its own back.
+    async fn note_progress(&self) {}
 
     /// Describes it for an [`crate::Adoption`]. While `files` are held anywhere, it outlives this
     /// process. Describe it again between [`Self::precopy`] and [`Self::save`], and store that

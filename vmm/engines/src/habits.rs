@@ -42,7 +42,6 @@ pub(crate) struct Watch {
     habits: Arc<Habits>,
     pid: u32,
     regions: Vec<Region>,
-    looks: AtomicU64,
 }
 
 impl Habits {
@@ -73,12 +72,11 @@ impl Habits {
 
 impl Watch {
     pub fn new(habits: Arc<Habits>, pid: u32, regions: Vec<Region>) -> Self {
-        Self { habits, pid, regions, looks: 0.into() }
+        Self { habits, pid, regions }
     }
 
     /// Call this after its renewal, and after each call.
-    pub async fn look(&self) {
-        let calls = self.looks.fetch_add(1, Ordering::Relaxed);
+    pub async fn look(&self, calls: u64) {
         if calls > NEXT.calls {
             return;
         }

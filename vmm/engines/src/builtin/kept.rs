@@ -26,7 +26,7 @@ impl Kept {
     pub(super) fn of(vm: &BuiltinVm, files: &mut Parcel) -> io::Result<Self> {
         Ok(Self {
             jail: vm.jail.keep(files)?,
-            monitor: files.add(&vm.monitor)?,
+            monitor: files.add(&*vm.monitor)?,
             pager: vm.pager.as_ref().map(|pager| pager.keep(files)).transpose()?,
             overlays: vm.overlays.keep(files)?,
         })

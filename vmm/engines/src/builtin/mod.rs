@@ -146,6 +146,8 @@ impl Engine for Builtin {
         if let (Some(habits), Reply::Regions(regions)) = (pupil, reply) {
             vm.watch = Some(Watch::new(habits.clone(), vm.jail.pid(), regions));
         }
+        // A trim would hide pages from a watch, and would wait for a vCPU that waits for its disk.
+        vm.wants_trim = vm.watch.is_none() && !restore.disk.is_supplied();
         Ok(Box::new(Restored(vm)))
     }
 }

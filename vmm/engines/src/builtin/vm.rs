@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -24,22 +25,35 @@ const SETTLED_BYTES: u64 = 1 << 20;
 /// or more than half of what the one before did, or after this many.
 const MAX_ROUNDS: usize = 8;
 const PIPE_BYTES: usize = 1 << 20;
+/// From its first call, so that a child that is deleted soon is spared it.
+const TRIM_DELAY: Duration = Duration::from_millis(500);
 const SAVING: &str = "saving the memory";
 
 pub(crate) struct BuiltinVm {
     pub jail: Jail,
-    pub monitor: Caller,
+    pub monitor: Arc<Caller>,
     pub pager: Option<Pager>,
     pub overlays: Overlays,
     pub watch: Option<Watch>,
+    pub wants_trim: bool,
+    calls_ended: AtomicU64,
     /// From a save until its export: the state, and the pipe of the last batch.
     saved: Mutex<Option<(File, PipeReader)>>,
 }
 
 impl BuiltinVm {
     pub fn new(jail: Jail, channel: AsyncChannel, overlays: Overlays) -> Self {
-        let (pager, watch, saved) = Default::default();
-        Self { jail, monitor: Caller::new(channel), pager, overlays, watch, saved }
+        let (pager, watch, wants_trim, calls_ended, saved) = Default::default();
+        Self {
+            jail,
+            monitor: Caller::new(channel).into(),
+            pager,
+            overlays,
+            watch,
+            wants_trim,
+            calls_ended,
+            saved,
+        }
     }
 
     async fn command(
@@ -98,9 +112,17 @@ impl Vm for BuiltinVm {
         self.pager.as_ref()
     }
 
-    async fn teach(&self) {
+    async fn note_progress(&self) {
+        let calls = self.calls_ended.fetch_add(1, Ordering::Relaxed);
         if let Some(watch) = &self.watch {
-            watch.look().await;
+            watch.look(calls).await;
+        }
+        if calls == 1 && self.wants_trim {
+            let monitor = Arc::downgrade(&self.monitor);
+            tokio::spawn(async move {
+                tokio::time::sleep(TRIM_DELAY).await;
+                monitor.upgrade()?.call::<Reply>("trim", &Command::Trim, &[]).await.ok()
+            });
         }
     }
 
