@@ -14,6 +14,6 @@ fn the_manuals_fleet_starts() {
         let mut shell = shell_with_warmfork(folder.path(), &script);
         shell.env("WARMFORK_MIN_ISOLATION", "process").current_dir(folder.path());
         let printed = shell.finish().ok();
-        assert!(printed.contains(":8889") && printed.contains(":8891"), "{printed}");
+        assert_eq!(printed.lines().filter(|line| line.ends_with("ready")).count(), 2, "{printed}");
     });
 }
