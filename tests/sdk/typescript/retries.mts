@@ -105,12 +105,12 @@ test("what never connected is sent again", async () => {
   await using sandbox = await proxy.client().fork(TAG);
   await proxy.close();
   await assert.rejects(proxy.client(0).snapshots(), { code: "connection_failed" });
-  const reopen = () => {
-    unsubscribe("undici:client:connectError", reopen);
-    void proxy.listen();
-  };
+  let reopened: Promise<Proxy> | undefined;
+  const reopen = () => (reopened ??= proxy.listen());
   subscribe("undici:client:connectError", reopen);
   assert.equal((await sandbox.exec("echo once")).stdout, "once\n");
+  // Not from inside `reopen`, where Node 18 would throw.
+  unsubscribe("undici:client:connectError", reopen);
 });
 
 test("overload is waited out as told", async () => {
@@ -147,7 +147,14 @@ test("silence is no timeout", async () => {
   const keys = [1, 2].map((version) => Symbol.for(`undici.globalDispatcher.${version}`));
   const key = keys.filter((candidate) => candidate in globalThis).at(-1)!;
   const own = Reflect.get(globalThis, key);
-  const hasty = new own.constructor({ headersTimeout: 100, bodyTimeout: 100 });
+  // Node 18 gives them with each request, and later releases leave them to the dispatcher.
+  const cut = (limit?: number) => (limit === 0 ? 0 : 100);
+  const hasty = {
+    dispatch(options: { headersTimeout?: number; bodyTimeout?: number }, handler: object) {
+      const [headersTimeout, bodyTimeout] = [options.headersTimeout, options.bodyTimeout].map(cut);
+      return own.dispatch({ ...options, headersTimeout, bodyTimeout }, handler);
+    },
+  };
   const before = keys.map((candidate) => Reflect.get(globalThis, candidate));
   keys.forEach((candidate) => candidate in globalThis && Reflect.set(globalThis, candidate, hasty));
   try {
