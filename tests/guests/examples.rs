@@ -37,8 +37,9 @@ fn run_workload(world: &World, name: &str, tag: &str) {
         let info = world.info(tag);
         let own = info["files"].as_array().unwrap().iter().map(|it| it["path"].as_str().unwrap());
         let now = world.footprint().without_blobs(own.map(Path::new));
-        // The Firecrackers that stand by for it keep its memory's server.
-        now.since(&before).iter().all(|left| left.contains("/memory-"))
+        // The Firecrackers that stand by for it keep one server: its cgroup and its folder.
+        let left = now.since(&before);
+        left.len() <= 2 && left.iter().all(|path| path.contains("/memory-"))
     });
 }
 
