@@ -16,6 +16,7 @@ mod host;
 mod identity;
 mod interpreter;
 mod lane;
+mod launch;
 mod modules;
 mod network;
 mod output;

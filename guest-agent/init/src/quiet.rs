@@ -13,6 +13,8 @@ const PERIODIC_WORK: [(&str, &str); 2] =
     [("vm/compaction_proactiveness", "0"), ("vm/stat_interval", "120")];
 /// Freeing a cgroup or a process takes several RCU grace periods in a row.
 const SETTLING_GRACE_PERIODS: usize = 8;
+/// RCU's thread has a lower pid than this.
+const EARLY_THREADS: i32 = 32;
 /// The driver of the ACPI events by which a monitor announces a new VMGenID.
 const EVENT_DRIVER: &str = "/sys/bus/platform/drivers/acpi-ged";
 /// On the kernel's command line, this keeps those events.
@@ -21,6 +23,13 @@ const KEEP_EVENTS: &str = "warmfork.vmgenid";
 pub fn configure() {
     for (setting, value) in PERIODIC_WORK {
         let _ = fs::write(Path::new("/proc/sys").join(setting), value);
+    }
+    // Or each short call would wake a second vCPU, for its grace period.
+    for pid in (1..EARLY_THREADS).filter_map(Pid::from_raw) {
+        let name = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+        if ["rcu_preempt\n", "rcu_sched\n"].contains(&name.as_str()) {
+            let _ = sched_setaffinity(Some(pid), &first_cpu());
+        }
     }
     // Renewal reseeds the kernel before any user code runs, so the event would add only its cost.
     let arguments = fs::read_to_string("/proc/cmdline").unwrap_or_default();

@@ -14,7 +14,8 @@ use anyhow::{Context, Result};
 use warmfork_protocol::{Ending, FileTask, MAX_PIECE_BYTES, Reply};
 
 use crate::environment::Surroundings;
-use crate::process::{Process, enter, keep_only};
+use crate::launch::Entrance;
+use crate::process::{Process, keep_only};
 use crate::workload::Workload;
 
 /// ext4 keeps this many blocks from everyone, root included.
@@ -38,7 +39,8 @@ pub fn start(
         let [socket, stderr, first] = keep_only([far.as_fd(), stderr, first])?;
         let socket = UnixStream::from(socket);
         let input = UnixStream::from(first).chain(&socket);
-        let done = enter(surroundings, &[]).map_err(Into::into);
+        let done =
+            Entrance::new(surroundings).and_then(|it| Ok(it.enter(&[])?)).map_err(Into::into);
         let Err(error) = done.and_then(|()| tasks::carry_out(task, input, &socket)) else {
             return Ok(0);
         };

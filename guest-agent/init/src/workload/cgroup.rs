@@ -91,6 +91,8 @@ impl Workload {
             directory: File::open(&path)?,
             cpu_stat: File::open(path.join("cpu.stat"))?,
             path,
+            #[cfg(target_arch = "x86_64")]
+            loan: None,
         })
     }
 
@@ -120,16 +122,30 @@ pub struct Job {
     path: PathBuf,
     directory: File,
     cpu_stat: File,
+    #[cfg(target_arch = "x86_64")]
+    loan: Option<super::shared_memory::Loan>,
 }
 
 impl Job {
-    /// Like `fork`, but the child is born in the cgroup: moving it there would wait for RCU.
-    pub fn fork(&self) -> io::Result<Option<Pid>> {
+    /// The child is born in the cgroup: moving it there would wait for RCU.
+    fn clone_arguments(&self) -> libc::clone_args {
         // SAFETY: `clone_args` is plain data, for which zeros mean "not used".
         let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
         arguments.flags = CLONE_INTO_CGROUP;
         arguments.exit_signal = libc::SIGCHLD as u64;
         arguments.cgroup = self.directory.as_raw_fd() as u64;
+        arguments
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub fn launch(&mut self, plan: crate::launch::Plan) -> io::Result<Pid> {
+        let (pid, loan) = super::shared_memory::start(self.clone_arguments(), plan)?;
+        self.loan = Some(loan);
+        Ok(pid)
+    }
+
+    pub fn fork(&self) -> io::Result<Option<Pid>> {
+        let arguments = self.clone_arguments();
         // SAFETY: the agent has one thread, so the child's copy of its memory is consistent.
         match unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) } {
             -1 => Err(io::Error::last_os_error()),

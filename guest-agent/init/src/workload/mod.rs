@@ -3,6 +3,8 @@
 mod cgroup;
 mod marked;
 mod memory;
+#[cfg(target_arch = "x86_64")]
+mod shared_memory;
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -12,6 +14,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
+
+use crate::launch::Plan;
 
 pub enum Workload {
     Cgroups(cgroup::Workload),
@@ -138,6 +142,17 @@ impl Job {
     /// Like `fork`, with the child as the job's first process.
     pub fn fork(&mut self) -> io::Result<Option<Pid>> {
         either!(self, job => job.fork())
+    }
+
+    /// Starts a program as the job's first process.
+    pub fn launch(&mut self, plan: Plan) -> io::Result<Pid> {
+        #[cfg(target_arch = "x86_64")]
+        if let Self::Cgroup(job) = self
+            && *shared_memory::IS_SAFE
+        {
+            return job.launch(plan);
+        }
+        Ok(self.fork()?.unwrap_or_else(|| plan.carry_out()))
     }
 
     pub fn cpu_time(&self) -> Duration {
