@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 use crate::compressed::{self, ChunkCache};
 use crate::supply::Supply;
@@ -42,8 +42,11 @@ impl Stack {
 
     /// A stack whose map is stored nowhere.
     pub fn in_memory(map: Map, layers: Vec<Arc<File>>) -> io::Result<Self> {
-        let mut encoded = File::from(memfd_create("warmfork-map", MemfdFlags::CLOEXEC)?);
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let mut encoded = File::from(memfd_create("warmfork-map", flags)?);
         encoded.write_all(&map.encode())?;
+        // Every jail that it is sent to gets the same file.
+        fcntl_add_seals(&encoded, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK)?;
         Ok(Self::new(map.into(), [encoded.into()].into_iter().chain(layers).collect()))
     }
 

@@ -255,3 +255,14 @@ fn a_supplied_stack_asks_once_for_each_chunk_and_fails_without_its_supplier() {
     reader.read_at(&mut bytes, CHUNK_BYTES + 100).unwrap();
     assert!(reader.read_at(&mut bytes, 0).unwrap_err().to_string().contains("download"));
 }
+
+#[test]
+fn whoever_is_sent_a_map_in_memory_cannot_change_it() {
+    let stack = Stack::flat(file_with(&[7; SIZE])).unwrap();
+    let map = File::from(stack.descriptors().next().unwrap().try_clone_to_owned().unwrap());
+    let attempts = [map.write_all_at(b"x", 0), map.set_len(0), map.set_len(1 << 20)];
+    assert_eq!(
+        attempts.map(|it| it.unwrap_err().kind()),
+        [std::io::ErrorKind::PermissionDenied; 3]
+    );
+}
