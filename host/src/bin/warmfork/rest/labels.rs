@@ -66,7 +66,9 @@ pub async fn delete_sandboxes(daemon: Shared, uri: Uri) -> Reply<Json<Deleted>> 
     let (selection, mut chosen) =
         (Selection::of_at_least_one(&uri)?, daemon.controller.sandboxes());
     chosen.retain(|sandbox| selection.matches(&sandbox.info().labels));
-    let delete = async |it: warmfork::Sandbox| it.delete().await.map(|()| it.id().to_owned());
+    // An async closure here makes rustc 1.95 panic in incremental builds.
+    let delete =
+        |it: warmfork::Sandbox| async move { it.delete().await.map(|()| it.id().to_owned()) };
     gather(join_all(chosen.into_iter().map(delete)).await)
 }
 
