@@ -32,6 +32,8 @@ const KERNEL_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 init_on_alloc=0
     pci=off i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd \
     tsc=nowatchdog cryptomgr.notests no_timer_check";
 const BOOT_POLL: Duration = Duration::from_secs(2);
+/// Linux puts some frees off for 5 s, and each child would write about 75 pages to finish them.
+const DELAYED_FREES: Duration = Duration::from_millis(5300);
 /// CPython rewrites its bytecode over a function's first calls.
 const REHEARSALS: usize = 10;
 
@@ -73,6 +75,11 @@ impl Core {
             let machine = Machine { launch: launch.stored(), ..plan.machine.clone() };
             if matches!(work, Work::Finish) {
                 log.say("taking the snapshot");
+                let frees_are_done = tokio::time::sleep(DELAYED_FREES);
+                guest.command(Request::Settle, self.config.limit(300)).await?;
+                // Or what its threads start meanwhile would keep to one CPU.
+                guest.command(Request::Thaw, self.config.limit(30)).await?;
+                frees_are_done.await;
             }
             self.settle_and_capture(guest, outlet, base, machine).await
         };
