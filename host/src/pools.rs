@@ -210,7 +210,9 @@ impl Core {
         let program = Eval::cell("[0.0] * 2").program;
         let status = guest.status(Request::Ping, guest.patience).await;
         if status.is_ok_and(|status| status.python_version.is_some()) {
-            let _ = guest.run(Request::Eval { program, limits }, limits.timeout, None, None).await;
+            let _ = guest
+                .run_unnoted(Request::Eval { program, limits }, limits.timeout, None, None)
+                .await;
         }
         Ok(newborn)
     }

@@ -120,7 +120,8 @@ const TESTS: &[Test] = tests![
         names_are_unique_and_match_the_api,
         a_failed_renewal_fails_the_fork_and_leaves_nothing,
     ],
-    standby: [a_monitor_stands_by_and_its_guest_runs_only_on_request, what_was_written_but_not_changed_is_shared_again],
+    standby: [a_monitor_stands_by_and_its_guest_runs_only_on_request, what_was_written_but_not_changed_is_shared_again,
+        a_guest_that_writes_while_it_is_trimmed_loses_nothing],
     disk: [
         siblings_do_not_share_writes,
         a_fork_copies_neither_memory_nor_disk,

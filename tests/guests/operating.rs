@@ -51,7 +51,7 @@ pub fn forks_and_branches_are_timed_and_a_loss_is_told(world: &World) {
     let tag = sandbox.branch();
     let metrics = daemon.get("/metrics").text;
     for (work, phases) in [
-        ("fork", "open admit queue restore renew start outfit total"),
+        ("fork", "open admit queue restore resume renew start outfit total"),
         ("branch", "queue capture pause store finish total"),
     ] {
         for phase in phases.split(' ') {

@@ -60,10 +60,10 @@ pub fn a_monitor_stands_by_and_its_guest_runs_only_on_request(world: &World) {
     let now: f64 = child.python(CLOCK).parse().unwrap();
     assert!(now - saved_at < asked.elapsed().as_secs_f64(), "{saved_at} became {now}");
     assert_eq!((child.pid(), memory_limit(standby)), (standby, 200 << 20));
-    if world.engine == "builtin" {
-        let faults = counter(standby, "pf_taken") - faults_ahead;
-        assert!(2 * faults < cold_faults, "{faults} of {cold_faults}");
-    }
+    // Firecracker is spared only the second fault of a page that is read and then written.
+    let tenths = if world.engine == "builtin" { 5 } else { 9 };
+    let faults = counter(standby, "pf_taken") - faults_ahead;
+    assert!(10 * faults < tenths * cold_faults, "{faults} of {cold_faults}");
 
     // It wrote to pages that were mapped for it, and so took no fault that could have logged them.
     child.python("kept = list(range(1000))");
@@ -92,4 +92,20 @@ pub fn what_was_written_but_not_changed_is_shared_again(world: &World) {
     let both = [child, world.daemon().fork(&branch)].map(|sandbox| sandbox.python(sums));
     assert_eq!(both, ["(66978304, 1032256)"; 2]);
     world.delete_snapshots(&[&branch, &tag]);
+}
+
+pub fn a_guest_that_writes_while_it_is_trimmed_loses_nothing(world: &World) {
+    skip_unless(world.engine == "builtin", "Firecracker keeps every page that its guest wrote");
+    let source = world.sandbox();
+    source.python("import threading; counts = np.zeros(1 << 17, int)[::512]; counts += 7");
+    let tag = source.branch();
+    let child = world.daemon().fork(&tag);
+    // Each page is as the snapshot has it for half of the time.
+    child.python(
+        "def flicker():\n  while not done: np.add(counts, 1, counts); np.subtract(counts, 1, counts)\n\
+         done, writer = False, threading.Thread(target=flicker); writer.start()",
+    );
+    let finish = "__import__('time').sleep(3); done = True; writer.join(); set(counts.tolist())";
+    assert_eq!(child.python(finish), "{7}");
+    world.delete_snapshots(&[&tag]);
 }

@@ -178,6 +178,19 @@ impl Guest {
         listener: Option<Listener>,
         bridge: Option<Arc<Bridge>>,
     ) -> Result<Execution, CallError> {
+        let execution = self.run_unnoted(request, timeout, listener, bridge).await?;
+        self.note_progress().await;
+        Ok(execution)
+    }
+
+    /// For a call of our own, which is not to count as its first.
+    pub async fn run_unnoted(
+        &self,
+        request: Request,
+        timeout: Duration,
+        listener: Option<Listener>,
+        bridge: Option<Arc<Bridge>>,
+    ) -> Result<Execution, CallError> {
         let cpu_before = self.enclosure.cpu_time();
         let mut output: [Vec<u8>; 4] = Default::default();
         let keep = |stream: AgentStream, bytes: Vec<u8>| {
@@ -208,7 +221,6 @@ impl Guest {
             },
             Err(error) => return Err(error),
         };
-        self.note_progress().await;
         let is_value_json = finished.as_ref().is_some_and(|finished| finished.is_value_json);
         let (truncated, cpu_time, interpreter_restarted) = match finished {
             Some(finished) => {

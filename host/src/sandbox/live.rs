@@ -86,7 +86,8 @@ impl Core {
             .map_err(|_| failure(ErrorCode::Internal, "the monitor did not start in time".into()))?
             .map_err(Error::of_vmm)
             .map_err(|error| failure(error.code(), error.to_string()))?;
-        let restored_after = started.elapsed();
+        let running_after = started.elapsed();
+        let restored_after = vm.restored_at().map_or(running_after, |at| at - started);
         crate::step("create.restored");
         let mut guest = Guest::greet(Enclosure::Vm(vm.into()), identity, waking, &self.config)
             .await
@@ -109,7 +110,8 @@ impl Core {
         let (id, renewed_after) = (&identity.id, started.elapsed());
         let stopwatch = self.timings.fork(Rung::MicroVm, started);
         stopwatch.record("restore", restored_after);
-        stopwatch.record("renew", renewed_after - restored_after);
+        stopwatch.record("resume", running_after - restored_after);
+        stopwatch.record("renew", renewed_after - running_after);
         tracing::debug!("{id}: restored after {restored_after:?}, renewed after {renewed_after:?}");
         let is_compressed = guest.is_paged() && !contents.memory.map.is_plain();
         Ok(Live {

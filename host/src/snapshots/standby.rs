@@ -100,7 +100,9 @@ impl Standbys {
                 Standby::prepare(engine.clone(), name, Restore { need, ..restore.clone() })
             })
         });
-        if let Some(Standby { mut monitor, .. }) = standby
+        // Its room is given back at once, as the refill may have begun.
+        let monitor = standby.map(|standby| standby.monitor);
+        if let Some(mut monitor) = monitor
             && jail.memory_limit_bytes.is_none_or(|it| monitor.jail().limit_memory(it).is_ok())
             && let Ok(vm) = monitor.start().await
         {

@@ -16,7 +16,7 @@ use kvm_bindings::{
 use kvm_ioctls::{Kvm, VmFd};
 use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
-use warmfork_control::builtin::Prefault;
+use warmfork_control::builtin::{MAX_TRIMMED_BYTES, Prefault};
 use warmfork_layers::{CowDisk, Stack};
 
 use crate::boot::{self, Linux};
@@ -132,11 +132,14 @@ impl Machine {
 
     /// `mapped` must be what it was restored from.
     pub fn trim(&mut self, memory: &Memory, mapped: Stack) -> Result<()> {
-        let written = self.changes.all()?.filter(|written| written.bytes() <= trim::MAX_BYTES);
+        let written = self.changes.all()?.filter(|written| written.bytes() <= MAX_TRIMMED_BYTES);
         let Some(written) = written.filter(|_| self.saved_at.is_none()) else { return Ok(()) };
+        let mapped = &mut mapped.into_reader();
+        // So that the guest stands still for fewer pages, and for none that is on the disk.
+        let likely = trim::unchanged(memory, mapped, written).during("comparing pages")?;
         self.vcpus.park();
         // SAFETY: only the vCPUs' threads and this one write to the memory.
-        let trimmed = unsafe { trim::share_again(memory, mapped, written) };
+        let trimmed = unsafe { trim::share_again(memory, mapped, &likely) };
         self.vcpus.release();
         trimmed.during("sharing pages again")
     }

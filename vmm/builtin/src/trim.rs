@@ -6,29 +6,30 @@
 use std::io;
 
 use rustix::mm::{Advice, madvise};
-use warmfork_layers::{BLOCK_BYTES, Runs, Stack};
+use vm_memory::VolatileSlice;
+use warmfork_layers::{BLOCK_BYTES, Reader, Runs};
 
 use crate::memory::{self, Memory, Span};
 
-/// The guest stands still while its pages are compared.
-pub const MAX_BYTES: u64 = 8 << 20;
+/// Those among `pages` that read as `mapped` does. Of a running guest that is only a guess.
+pub fn unchanged(memory: &Memory, mapped: &mut Reader, pages: &Runs) -> io::Result<Runs> {
+    let ([mut original, mut current], mut equal) = ([[0; BLOCK_BYTES as usize]; 2], Vec::new());
+    let pages = pages.chunks(BLOCK_BYTES).flat_map(|page| memory::spans(memory, page));
+    for Span { offset, pointer, length } in pages {
+        mapped.read_at(&mut original, offset)?;
+        // SAFETY: the span is mapped.
+        unsafe { VolatileSlice::new(pointer, length) }.copy_to(&mut current);
+        equal.extend((original == current).then_some(offset / BLOCK_BYTES));
+    }
+    Ok(Runs::of_blocks(equal))
+}
 
 /// No byte of the memory changes, so no log needs to hear of it.
 ///
 /// # Safety
 /// `memory` must be a private mapping of `mapped`, and nothing may write to it during the call.
-pub unsafe fn share_again(memory: &Memory, mapped: Stack, written: &Runs) -> io::Result<()> {
-    let mut mapped = mapped.into_reader();
-    let (mut original, mut equal) = ([0; BLOCK_BYTES as usize], Vec::new());
-    let pages = written.chunks(BLOCK_BYTES).flat_map(|page| memory::spans(memory, page));
-    for Span { offset, pointer, length } in pages {
-        mapped.read_at(&mut original, offset)?;
-        // SAFETY: the span is mapped, and nothing writes to it.
-        if original == unsafe { std::slice::from_raw_parts(pointer, length) } {
-            equal.push(offset / BLOCK_BYTES);
-        }
-    }
-    for run in Runs::of_blocks(equal).iter() {
+pub unsafe fn share_again(memory: &Memory, mapped: &mut Reader, pages: &Runs) -> io::Result<()> {
+    for run in unchanged(memory, mapped, pages)?.iter() {
         for Span { pointer, length, .. } in memory::spans(memory, run.clone()) {
             // SAFETY: the span stays mapped, and reads as its layer does, which is as it does now.
             unsafe { madvise(pointer.cast(), length, Advice::LinuxDontNeed) }?;
@@ -43,6 +44,7 @@ mod tests {
     use std::os::unix::fs::FileExt;
 
     use vm_memory::{Bytes, GuestAddress};
+    use warmfork_layers::Stack;
 
     use super::*;
 
@@ -58,7 +60,8 @@ mod tests {
             memory.write_obj(byte, last_of(page)).unwrap();
         }
         // SAFETY: it maps that stack, and this thread alone has it.
-        unsafe { share_again(&memory, stack, &Runs::of_blocks([0, 1, 2])) }.unwrap();
+        unsafe { share_again(&memory, &mut stack.into_reader(), &Runs::of_blocks([0, 1, 2])) }
+            .unwrap();
         // Only a page that is shared shows a change to the file.
         file.write_all_at(&[9; 3 << 12], 0).unwrap();
         assert_eq!([0, 1, 2].map(|page| memory.read_obj::<u8>(last_of(page)).unwrap()), [9, 8, 9]);

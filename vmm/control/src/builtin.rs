@@ -75,6 +75,9 @@ pub enum Command {
     Trim,
 }
 
+/// A guest that has written more is not trimmed, as it stands still while its pages are compared.
+pub const MAX_TRIMMED_BYTES: u64 = 8 << 20;
+
 /// What is done about the pages that a restored guest will touch.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub enum Prefault {

@@ -57,6 +57,11 @@ pub trait Vm: Send + Sync {
     /// siblings will touch, or give some of its own back.
     async fn note_progress(&self) {}
 
+    /// When it was restored, if its start then took a step of its own.
+    fn restored_at(&self) -> Option<std::time::Instant> {
+        None
+    }
+
     /// Describes it for an [`crate::Adoption`]. While `files` are held anywhere, it outlives this
     /// process. Describe it again between [`Self::precopy`] and [`Self::save`], and store that
     /// capture as its base before [`Self::commit`].

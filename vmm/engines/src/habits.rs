@@ -42,12 +42,16 @@ pub(crate) struct Watch {
     habits: Arc<Habits>,
     pid: u32,
     regions: Vec<Region>,
+    sees_reads: bool,
+    looks: AtomicU64,
 }
 
 impl Habits {
     /// For one more child.
     pub(crate) fn next(&self, need: Need) -> Prefault {
-        if self.children.fetch_add(1, Ordering::Relaxed) % WATCH_PERIOD == 1 {
+        // The first lesson is not left to a monitor that may never be started.
+        let is_counted = need == Need::Now || self.children.load(Ordering::Relaxed) > 1;
+        if is_counted && self.children.fetch_add(1, Ordering::Relaxed) % WATCH_PERIOD == 1 {
             return Prefault::Watched;
         }
         let learned = self.learned.lock().unwrap_or_else(PoisonError::into_inner);
@@ -72,16 +76,23 @@ impl Habits {
 
 impl Watch {
     pub fn new(habits: Arc<Habits>, pid: u32, regions: Vec<Region>) -> Self {
-        Self { habits, pid, regions }
+        Self { habits, pid, regions, sees_reads: true, looks: 0.into() }
+    }
+
+    /// For a monitor in which a read maps the page's neighbours too.
+    pub fn of_writes_only(self) -> Self {
+        Self { sees_reads: false, ..self }
     }
 
     /// Call this after its renewal, and after each call.
-    pub async fn look(&self, calls: u64) {
+    pub async fn look(&self) {
+        let calls = self.looks.fetch_add(1, Ordering::Relaxed);
         if calls > NEXT.calls {
             return;
         }
         let (pid, regions) = (self.pid, self.regions.clone());
         match blocking(move || mapped_pages(pid, &regions)).await {
+            Ok((_, written)) if !self.sees_reads => self.habits.learn(calls, &written, &written),
             Ok((touched, written)) => self.habits.learn(calls, &touched, &written),
             Err(error) => tracing::debug!("a child's pages were not learned: {error}"),
         }
@@ -146,8 +157,8 @@ mod tests {
             other => panic!("{other:?}"),
         };
         assert!(matches!(
-            [Need::Now; 2].map(|it| habits.next(it)),
-            [Prefault::None, Prefault::Watched]
+            [Need::Now, Need::Next, Need::Now].map(|it| habits.next(it)),
+            [Prefault::None, Prefault::None, Prefault::Watched]
         ));
         for (calls, mib) in [(0, 1), (1, 4), (2, 5), (3, 7)] {
             let pages = Runs::from(0..mib << 20);

@@ -10,7 +10,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::net::UnixStream;
 use tokio::sync::Mutex;
-use warmfork_control::builtin::{Command, Reply};
+use warmfork_control::builtin::{Command, MAX_TRIMMED_BYTES, Reply};
 use warmfork_layers::{BLOCK_BYTES, Runs, Stack, sparse};
 
 use crate::engine::{await_acceptance, blocking};
@@ -102,6 +102,12 @@ impl BuiltinVm {
     }
 }
 
+fn private_bytes(pid: u32) -> Option<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let kib = status.split_once("\nRssAnon:")?.1.split_whitespace().next()?;
+    kib.parse().ok().map(|kib: u64| kib << 10)
+}
+
 #[async_trait]
 impl Vm for BuiltinVm {
     fn jail(&self) -> &Jail {
@@ -115,12 +121,14 @@ impl Vm for BuiltinVm {
     async fn note_progress(&self) {
         let calls = self.calls_ended.fetch_add(1, Ordering::Relaxed);
         if let Some(watch) = &self.watch {
-            watch.look(calls).await;
+            watch.look().await;
         }
         if calls == 1 && self.wants_trim {
-            let monitor = Arc::downgrade(&self.monitor);
+            let (monitor, pid) = (Arc::downgrade(&self.monitor), self.jail.pid());
             tokio::spawn(async move {
                 tokio::time::sleep(TRIM_DELAY).await;
+                // Even a trim that is refused takes the dirty log, from which no balloon can then strike a page.
+                private_bytes(pid).filter(|&bytes| bytes <= MAX_TRIMMED_BYTES)?;
                 monitor.upgrade()?.call::<Reply>("trim", &Command::Trim, &[]).await.ok()
             });
         }

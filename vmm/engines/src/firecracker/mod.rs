@@ -6,6 +6,7 @@ mod disk;
 mod folder;
 mod handshake;
 mod kept;
+mod prefault;
 mod rate_limiter;
 mod release;
 mod template;
@@ -145,8 +146,10 @@ impl Engine for Firecracker {
         vm.depend_on_memory(file);
         let api = vm.jail.start(vm.first_connection()).await?;
         let jailer = self.jailer.clone();
+        let habits = restore.habits.clone().filter(|_| listener.is_none());
+        let need = restore.need;
         let paging = listener.map(|listener| Paging { listener, jailer, name: spec.name, restore });
-        Ok(Box::new(Unloaded { vm, api, paging }))
+        Ok(Box::new(Unloaded { vm, api, paging, habits, need }))
     }
 }
 

@@ -22,6 +22,7 @@ use super::folder::Folder;
 use super::{API_SOCKET, VSOCK_SOCKET, api, rate_limiter};
 use crate::engine::{await_acceptance, blocking};
 use crate::error::During;
+use crate::habits::Watch;
 use crate::jail::Jail;
 use crate::memory::MemoryFile;
 use crate::{Changed, Error, KeptVm, Pager, Parcel, Targets, Throttle, Vm, adoption};
@@ -35,6 +36,8 @@ const SAVED_MEMORY: &str = "memory";
 pub(crate) struct FirecrackerVm {
     pub jail: Jail,
     pub pager: Option<Pager>,
+    pub watch: Option<Watch>,
+    pub restored_at: Option<Instant>,
     /// Held for as long as it is mapped.
     pub memory_file: Option<Arc<MemoryFile>>,
     pub(super) folder: Folder,
@@ -50,8 +53,8 @@ impl FirecrackerVm {
         if let Disk::Served(.., lifeline) = &disk {
             jail.depend_on("disk server", lifeline.clone());
         }
-        let (pager, memory_file, takes_diffs, disk_rates) = Default::default();
-        Self { jail, pager, memory_file, folder, disk, takes_diffs, disk_rates }
+        let (pager, watch, restored_at, memory_file, takes_diffs, disk_rates) = Default::default();
+        Self { jail, pager, watch, restored_at, memory_file, folder, disk, takes_diffs, disk_rates }
     }
 
     pub fn depend_on_memory(&mut self, file: Option<Arc<MemoryFile>>) {
@@ -177,6 +180,16 @@ impl Vm for FirecrackerVm {
 
     fn pager(&self) -> Option<&Pager> {
         self.pager.as_ref()
+    }
+
+    async fn note_progress(&self) {
+        if let Some(watch) = &self.watch {
+            watch.look().await;
+        }
+    }
+
+    fn restored_at(&self) -> Option<Instant> {
+        self.restored_at
     }
 
     fn keep(&self, files: &mut Parcel) -> io::Result<KeptVm> {
