@@ -99,6 +99,18 @@ impl<'a> Client<'a> {
         chosen.map(|file| Ok(file["path"].as_str().context("a file has no path")?.into())).collect()
     }
 
+    /// warmfork only: the milliseconds that all its forks so far have spent on restores, resumes and renewals.
+    pub fn fork_phases(&mut self) -> Result<[f64; 3]> {
+        let metrics = String::from_utf8(self.connection.send("GET", "/metrics", "")?.body)?;
+        let sums = || metrics.lines().filter(|line| line.starts_with("warmfork_fork_seconds_sum"));
+        Ok(["phase=\"restore\"", "phase=\"resume\"", "phase=\"renew\""].map(|label| {
+            let seconds = sums()
+                .filter(|line| line.contains(label))
+                .filter_map(|line| line.rsplit(' ').next());
+            seconds.flat_map(str::parse::<f64>).sum::<f64>() * 1000.0
+        }))
+    }
+
     pub fn delete_snapshot(&mut self, tag: &str) -> Result<()> {
         self.call("DELETE", &format!("/v1/snapshots/{tag}"), None).map(drop)
     }

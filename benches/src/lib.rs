@@ -8,6 +8,8 @@
 //! | Measure | From, to |
 //! |---|---|
 //! | `first` | a create request, to the new child's answer |
+//! | `restore`, `resume`, `renew` | warmfork only: those phases of `first`, by its metrics. `wholerestore` is of its second fork, for which no monitor stands by |
+//! | `floor` | `restore` plus `eval` |
 //! | `eval` | the same call to that child again, to its answer |
 //! | `exec` | a request to run `true` in that child, to the reply |
 //! | `delete` | the request to delete that child, to the reply |

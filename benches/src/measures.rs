@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Instant, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::api::{Client, Unsupported};
 use crate::report::{Figure, Report, median};
@@ -160,6 +160,10 @@ fn single_children(trial: &mut Trial) -> Result<()> {
     for _ in 0..SINGLE_CHILDREN {
         samples.extend(single_child(trial)?);
     }
+    // No monitor stands by before a snapshot's third fork.
+    let restore = samples.iter().find(|&&(figure, _)| figure == Figure::Restore);
+    let whole = restore.filter(|_| trial.untouched_kib.is_some());
+    trial.figures.extend(whole.map(|&(_, time)| (Figure::WholeRestore, time)));
     samples.sort_by_key(|&(figure, _)| figure);
     for alike in samples.chunk_by(|a, b| a.0 == b.0) {
         let values: Vec<_> = alike.iter().map(|&(_, value)| value).collect();
@@ -174,6 +178,7 @@ fn single_children(trial: &mut Trial) -> Result<()> {
 fn single_child(trial: &mut Trial) -> Result<Vec<(Figure, f64)>> {
     let target = trial.target;
     let mut client = Client::connect(target)?;
+    let phases_before = (target.name != PEER).then(|| client.fork_phases()).transpose()?;
     trial.settle()?;
     let (exits_before, faults_before) = (host::vm_exits(), host::page_faults()?);
     let cpu_before = host::cpu_ms();
@@ -196,6 +201,17 @@ fn single_child(trial: &mut Trial) -> Result<Vec<(Figure, f64)>> {
         (Figure::Delete, delete),
         (Figure::Faults, faults as f64),
     ];
+    if let Some(before) = phases_before {
+        let after = client.fork_phases()?;
+        let [restore, resume, renew] = [0, 1, 2].map(|phase| after[phase] - before[phase]);
+        ensure!(restore > 0.0 && renew > 0.0, "its metrics do not show the fork");
+        figures.extend([
+            (Figure::Restore, restore),
+            (Figure::Resume, resume),
+            (Figure::Renew, renew),
+            (Figure::Floor, restore + eval),
+        ]);
+    }
     figures.extend(exits.map(|exits| (Figure::Exits, exits as f64)));
     figures.extend(cpu.map(|cpu| (Figure::Cpu, cpu)));
     Ok(figures)

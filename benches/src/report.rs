@@ -11,6 +11,11 @@ use crate::target::PEER;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Figure {
     First,
+    Floor,
+    Restore,
+    WholeRestore,
+    Resume,
+    Renew,
     Eval,
     Exec,
     Delete,
@@ -46,6 +51,9 @@ impl Figure {
     pub fn measure(self) -> Measure {
         match self {
             Self::First | Self::Exits | Self::Faults | Self::Cpu | Self::Idle => Measure::First,
+            Self::Floor | Self::Restore | Self::WholeRestore | Self::Resume | Self::Renew => {
+                Measure::First
+            }
             Self::Fan10 | Self::Memory10 => Measure::Fan10,
             Self::Unpooled | Self::Pooled => Measure::Pool,
             Self::Eval => Measure::Eval,

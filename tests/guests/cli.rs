@@ -171,11 +171,27 @@ pub fn selftest_passes_and_leaves_nothing(world: &World) {
 
 pub fn bench_measures_this_host(world: &World) {
     let (folder, fan) = (warmfork_tests::scratch(), warmfork_tests::size("fan25", "fan100"));
-    let mut bench =
-        world.warmfork(&["bench", "--json", "--engines", world.engine, "--measures", fan]);
+    let mut bench = world.warmfork(&[
+        "bench",
+        "--json",
+        "--engines",
+        world.engine,
+        "--measures",
+        fan,
+        "--measures",
+        "first",
+    ]);
     // Its own daemons must not take an operator's settings.
     bench.arg("--data-parent").arg(folder.path()).env("WARMFORK_TOKEN_FILE", "/nowhere");
     let report: serde_json::Value = serde_json::from_str(&bench.finish().ok()).unwrap();
     assert!(report["figures"][fan][world.engine]["median"].as_f64().unwrap() > 0.0, "{report}");
+    let median = |figure: &str| report["figures"][figure][world.engine]["median"].as_f64().unwrap();
+    assert!(0.0 < median("restore") && median("restore") < median("first"), "{report}");
     assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
+
+    let limit = std::process::Command::new("sh").args(["-c", "ulimit -n"]).output().unwrap().stdout;
+    let peer = ["--peer-url", "http://127.0.0.1:1", "--peer-tag", "none", "--peer-start"];
+    let mut bench = world.warmfork(&["bench", "--engines", world.engine]);
+    bench.args(peer).arg("echo the peer may open $(ulimit -n); false");
+    bench.finish().fails(1, &[&format!("the peer may open {}", String::from_utf8_lossy(&limit))]);
 }

@@ -1,6 +1,7 @@
 //! `warmfork bench`.
 
 use anyhow::{Result, bail};
+use rustix::process::{Resource, getrlimit, setrlimit};
 use warmfork::{Config, Controller, Isolation, Rung};
 
 use super::signals::Signals;
@@ -21,7 +22,11 @@ impl Arguments {
             warmfork_bench::use_firecracker(installed);
         }
         if options.needs_kvm() && !options.peer_only {
+            // A controller raises it. A peer would inherit that, and each of its Firecrackers
+            // would make a table for so many descriptors.
+            let descriptors = getrlimit(Resource::Nofile);
             check_has_microvms(config).await?;
+            setrlimit(Resource::Nofile, descriptors)?;
         }
         let (mut signals, own_binary) = (Signals::catch()?, std::env::current_exe()?);
         let mut work =
