@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -13,6 +14,8 @@ use crate::supply::Supply;
 use crate::{BLOCK_BYTES, Kind, Map, Piece, Runs, malformed, map, sparse};
 
 const CHUNK_BYTES: u64 = 256 << 10;
+/// Blocks of a chunk, with no common stride.
+const SAMPLES: [u64; 4] = [0, 17, 38, 63];
 
 /// Immutable, and cheap to clone.
 #[derive(Debug, Clone)]
@@ -147,6 +150,19 @@ impl Stack {
             blocks.extend(pairs.filter(|(_, (ours, theirs))| ours != theirs).map(|pair| pair.0));
         }
         Ok(Runs::of_blocks(blocks).within(0..self.size()).collect())
+    }
+
+    /// All the [`Self::differences`], and perhaps more: a long run is taken whole if its samples
+    /// all differ, since comparing takes half as long as capturing.
+    pub fn likely_differences(&self, file: &File, candidates: &Runs) -> io::Result<Runs> {
+        let mut long = Vec::from_iter(candidates.chunks(CHUNK_BYTES));
+        long.retain(|chunk| chunk.end - chunk.start == CHUNK_BYTES);
+        let samples_of = |chunk: &Range<u64>| SAMPLES.map(|it| chunk.start / BLOCK_BYTES + it);
+        let samples = Runs::of_blocks(long.iter().flat_map(samples_of));
+        let alike = samples.without(&self.differences(file, &samples)?);
+        long.retain(|chunk| alike.within(chunk.clone()).next().is_none());
+        let taken = Runs::from_iter(long);
+        Ok(self.differences(file, &candidates.without(&taken))?.union(&taken))
     }
 
     fn check_is_whole(&self) -> io::Result<()> {

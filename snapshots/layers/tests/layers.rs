@@ -266,3 +266,14 @@ fn whoever_is_sent_a_map_in_memory_cannot_change_it() {
         [std::io::ErrorKind::PermissionDenied; 3]
     );
 }
+
+#[test]
+fn likely_differences_miss_none_and_add_only_within_a_run_that_is_mostly_new() {
+    let (base, file) =
+        (Stack::flat(file_with(&[1; 200 << 12])).unwrap(), file_with(&[1; 200 << 12]));
+    let changed: Vec<u64> =
+        (0..64).filter(|&it| it != 5).chain((64..128).step_by(3)).chain([150, 195]).collect();
+    changed.iter().for_each(|block| file.write_all_at(&[2], (block << 12) + 4095).unwrap());
+    let found = base.likely_differences(&file, &(0..200 << 12).into()).unwrap();
+    assert_eq!(found, Runs::of_blocks(changed).union(&Runs::of_blocks([5])));
+}

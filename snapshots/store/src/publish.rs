@@ -209,8 +209,9 @@ impl Store {
 impl Change {
     /// About half of a small step's dirty pages are as they were: reference counts that went up
     /// and down, page tables that were only walked, and pages that userfaultfd brought in.
+    /// Some of them stay, where they lie in a long run of new ones.
     fn drop_unchanged(&mut self, base: &Layered) -> Result<(), Error> {
-        let changed = self.draft.fill(|file| base.stack().differences(file, &self.runs))?;
+        let changed = self.draft.fill(|file| base.stack().likely_differences(file, &self.runs))?;
         self.draft.fill(|file| sparse::punch(file, &self.runs.without(&changed)))?;
         self.runs = changed;
         Ok(())
