@@ -27,6 +27,21 @@ pub struct Process {
     exec_error: Option<OwnedFd>,
 }
 
+/// The descriptors that a new process needs.
+pub struct Plumbing {
+    null: io::Result<File>,
+    output: (OutputPipes, [OwnedFd; 2]),
+    /// For why it did not start.
+    error_pipe: (OwnedFd, OwnedFd),
+}
+
+impl Plumbing {
+    pub fn new() -> io::Result<Self> {
+        let error_pipe = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        Ok(Self { null: File::open("/dev/null"), output: OutputPipes::new()?, error_pipe })
+    }
+}
+
 impl Process {
     /// Starts `argv`. Its input is `stdin`, or else empty, and `extra` are its descriptors from 3 on.
     pub fn spawn(
@@ -56,8 +71,8 @@ impl Process {
         workload: &mut Workload,
     ) -> io::Result<Self> {
         let plan = Plan::new(argv, surroundings, is_terminal)?;
-        let stdin = stdin.map_or_else(|| File::open("/dev/null").map(Into::into), Ok)?;
-        Self::in_new_job(&argv[0], workload, |job, pipes, error_pipe| {
+        Self::in_new_job(&argv[0], workload, |job, null, pipes, error_pipe| {
+            let stdin = stdin.map_or_else(|| null.map(Into::into), Ok)?;
             let [stdout, stderr] = if is_terminal { [stdin.as_fd(); 2] } else { pipes };
             job.launch(plan.with(&[&[stdin.as_fd(), stdout, stderr], extra].concat(), error_pipe))
         })
@@ -69,7 +84,7 @@ impl Process {
         workload: &mut Workload,
         work: impl FnOnce([BorrowedFd<'_>; 2]) -> io::Result<i32>,
     ) -> io::Result<Self> {
-        Self::in_new_job(name, workload, |job, pipes, error_pipe| {
+        Self::in_new_job(name, workload, |job, _, pipes, error_pipe| {
             if let Some(pid) = job.fork()? {
                 return Ok(pid);
             }
@@ -82,16 +97,21 @@ impl Process {
         })
     }
 
-    /// `start` is given the pipes for its output, and one for why it did not start.
+    /// `start` is given an empty input, the pipes for its output, and one for why it did not start.
     fn in_new_job(
         name: &str,
         workload: &mut Workload,
-        start: impl FnOnce(&mut Job, [BorrowedFd<'_>; 2], BorrowedFd<'_>) -> io::Result<Pid>,
+        start: impl FnOnce(
+            &mut Job,
+            io::Result<File>,
+            [BorrowedFd<'_>; 2],
+            BorrowedFd<'_>,
+        ) -> io::Result<Pid>,
     ) -> io::Result<Self> {
-        let (pipes, writers) = OutputPipes::new()?;
-        let (exec_error, error_writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        let Plumbing { null, output: (pipes, writers), error_pipe: (exec_error, error_writer) } =
+            workload.new_plumbing()?;
         let mut job = workload.new_job()?;
-        match start(&mut job, writers.each_ref().map(AsFd::as_fd), error_writer.as_fd()) {
+        match start(&mut job, null, writers.each_ref().map(AsFd::as_fd), error_writer.as_fd()) {
             Ok(pid) => {
                 Ok(Self { pid, job, pipes, program: name.into(), exec_error: Some(exec_error) })
             }

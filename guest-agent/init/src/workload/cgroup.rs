@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::process::Plumbing;
+
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 const ROOT: &str = "/sys/fs/cgroup";
 const WORKLOAD: &str = "/sys/fs/cgroup/workload";
@@ -31,6 +33,7 @@ pub struct Workload {
     lingering: Vec<PathBuf>,
     /// For the next job, which then waits for no `mkdir`.
     spare: Option<Job>,
+    pub spare_plumbing: Option<Plumbing>,
     pub tidy_at: Option<Instant>,
 }
 
@@ -51,6 +54,7 @@ impl Workload {
             jobs_made: 0,
             lingering: Vec::new(),
             spare: None,
+            spare_plumbing: None,
             tidy_at: None,
         };
         workload.limit_memory(None)?;
@@ -106,6 +110,7 @@ impl Workload {
         self.tidy_at = None;
         self.sweep();
         self.spare = self.spare.take().or_else(|| self.make_job().ok());
+        self.spare_plumbing = self.spare_plumbing.take().or_else(|| Plumbing::new().ok());
     }
 
     /// Returns whether any retired job is left.

@@ -16,6 +16,7 @@ use anyhow::Result;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 
 use crate::launch::Plan;
+use crate::process::Plumbing;
 
 pub enum Workload {
     Cgroups(cgroup::Workload),
@@ -79,6 +80,11 @@ impl Workload {
             Self::Cgroups(workload) => workload.new_job().map(Job::Cgroup),
             Self::Marked(workload) => Ok(Job::Marked(workload.new_job())),
         }
+    }
+
+    pub fn new_plumbing(&mut self) -> io::Result<Plumbing> {
+        let spare = if let Self::Cgroups(it) = self { it.spare_plumbing.take() } else { None };
+        spare.map_or_else(Plumbing::new, Ok)
     }
 
     pub fn retire(&mut self, job: Job) {
