@@ -28,7 +28,7 @@
 //!   not counted: it pays for what a server does only once. With several runs the targets take
 //!   turns, and the report gives the median, the least and the most.
 //! - Connections are opened beforehand and kept alive, with `TCP_NODELAY`.
-//! - Before each timed step the host is left to go idle, so that nobody is charged for the
+//! - Before each timed create or branch the host is left to go idle, so that nobody is charged for the
 //!   teardown of what came before.
 //! - `memory` is the sum of the anonymous, shared, slab, stack, page table (nested ones too),
 //!   vmalloc and per-CPU lines of `/proc/meminfo`. Being host-wide, it counts the daemon, any other
