@@ -9,6 +9,8 @@ use tokio::time::{Instant, timeout};
 
 /// A child's first calls follow its fork at once, and a refill would take their CPU.
 const QUIET_TIME: Duration = Duration::from_millis(200);
+/// Those calls may take longer, so it also waits until nothing else wants its CPU, but not for ever.
+const GIVING_WAY_LIMIT: Duration = Duration::from_secs(5);
 /// So that one that hangs does not hold up all later ones.
 const MAKING_LIMIT: Duration = Duration::from_secs(60);
 
@@ -25,24 +27,27 @@ struct Shelf<T> {
     is_making: bool,
     refill: Option<AbortHandle>,
     has_idle_cpu: fn() -> bool,
+    is_cpu_awaited: fn() -> bool,
 }
 
 /// What the last taker asked for.
 struct Order<T> {
-    placed_at: Instant,
+    /// Taken when its wait is over.
+    placed_at: Option<Instant>,
     missing: usize,
     make: Box<dyn Fn(usize) -> Making<T> + Send>,
 }
 
 enum Step<T> {
-    WaitUntil(Instant),
+    Wait(Duration),
     Make(Making<T>),
 }
 
 impl<T> Default for Spares<T> {
     fn default() -> Self {
         let (ready, order, is_making, refill) = Default::default();
-        Self(Arc::new(Mutex::new(Shelf { ready, order, is_making, refill, has_idle_cpu })))
+        let shelf = Shelf { ready, order, is_making, refill, has_idle_cpu, is_cpu_awaited };
+        Self(Arc::new(Mutex::new(shelf)))
     }
 }
 
@@ -54,8 +59,8 @@ impl<T> Drop for Shelf<T> {
 
 impl<T: Send + 'static> Spares<T> {
     /// Takes the newest. `make` is then called for each that is missing from `wanted`: at once if a
-    /// CPU is idle, and else when this has not been called for a while. It is told how many it has
-    /// yet to make after this one.
+    /// CPU is idle, and else when this has not been called for a while and the host has caught up.
+    /// It is told how many it has yet to make after this one.
     pub fn take<F: Future<Output = Option<T>> + Send + 'static>(
         &self,
         wanted: usize,
@@ -65,7 +70,7 @@ impl<T: Send + 'static> Spares<T> {
         let taken = shelf.ready.pop();
         let wanted = wanted.saturating_sub(shelf.is_making.into());
         shelf.ready.truncate(wanted);
-        let (placed_at, missing) = (Instant::now(), wanted - shelf.ready.len());
+        let (placed_at, missing) = (Some(Instant::now()), wanted - shelf.ready.len());
         shelf.order =
             Some(Order { placed_at, missing, make: Box::new(move |left| Box::pin(make(left))) });
         // One that is being made is finished, or a stream of takers would never get any.
@@ -83,9 +88,15 @@ impl<T> Shelf<T> {
         self.is_making = false;
         self.order.take_if(|order| order.missing == 0);
         let order = self.order.as_mut()?;
-        let quiet_at = order.placed_at + QUIET_TIME;
-        if Instant::now() < quiet_at && !(self.has_idle_cpu)() {
-            return Some(Step::WaitUntil(quiet_at));
+        if let Some(placed_at) = order.placed_at.filter(|_| !(self.has_idle_cpu)()) {
+            let waited = placed_at.elapsed();
+            if waited < QUIET_TIME {
+                return Some(Step::Wait(QUIET_TIME - waited));
+            }
+            if waited < GIVING_WAY_LIMIT && (self.is_cpu_awaited)() {
+                return Some(Step::Wait(QUIET_TIME));
+            }
+            order.placed_at = None;
         }
         (order.missing, self.is_making) = (order.missing - 1, true);
         Some(Step::Make((order.make)(order.missing)))
@@ -103,7 +114,7 @@ async fn refill<T>(shelf: Weak<Mutex<Shelf<T>>>) -> Option<()> {
             shelf.next_step(made.take())?
         };
         match step {
-            Step::WaitUntil(quiet_at) => tokio::time::sleep_until(quiet_at).await,
+            Step::Wait(time) => tokio::time::sleep(time).await,
             Step::Make(making) => made = timeout(MAKING_LIMIT, making).await.ok().flatten(),
         }
     }
@@ -111,11 +122,18 @@ async fn refill<T>(shelf: Weak<Mutex<Shelf<T>>>) -> Option<()> {
 
 /// Whether one is left beside those that are busy, and two for the guest that is starting.
 fn has_idle_cpu() -> bool {
-    let busy = || {
-        let load = std::fs::read_to_string("/proc/loadavg").ok()?;
-        load.split([' ', '/']).nth(3)?.parse::<usize>().ok()
-    };
-    *CPUS > 3 && busy().is_some_and(|busy| busy + 2 < *CPUS)
+    *CPUS > 3 && runnable_threads().is_some_and(|busy| busy + 2 < *CPUS)
+}
+
+fn is_cpu_awaited() -> bool {
+    // SAFETY: sysconf takes an integer only.
+    let hosts_cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
+    runnable_threads().is_some_and(|busy| busy > hosts_cpus as usize)
+}
+
+/// On the whole host, the caller included.
+fn runnable_threads() -> Option<usize> {
+    std::fs::read_to_string("/proc/loadavg").ok()?.split([' ', '/']).nth(3)?.parse().ok()
 }
 
 fn lock<T>(shelf: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -148,11 +166,25 @@ mod tests {
     async fn without_one_the_refill_waits_for_quiet() {
         let (spares, taken_at) = (Spares::default(), Instant::now());
         lock(&spares.0).has_idle_cpu = || false;
+        lock(&spares.0).is_cpu_awaited = || false;
         assert_eq!(spares.take(2, async |left| Some((left, Instant::now()))), None);
         while lock(&spares.0).order.is_some() {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         let [(1, first_at), (0, _)] = lock(&spares.0).ready[..] else { panic!("not two") };
         assert!(first_at >= taken_at + QUIET_TIME);
+    }
+
+    #[tokio::test]
+    async fn it_gives_way_to_other_work_for_a_while() {
+        let spares = Spares::default();
+        spares.take(2, async |left| Some(left));
+        let mut shelf = lock(&spares.0);
+        (shelf.has_idle_cpu, shelf.is_cpu_awaited) = (|| false, || true);
+        let is_made = [2 * QUIET_TIME, GIVING_WAY_LIMIT].map(|waited| {
+            shelf.order.as_mut().unwrap().placed_at = Some(Instant::now() - waited);
+            matches!(shelf.next_step(None), Some(Step::Make(_)))
+        });
+        assert_eq!(is_made, [false, true]);
     }
 }
