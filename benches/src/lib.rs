@@ -17,6 +17,7 @@
 //! | `memory` | the host's growth per child, from before `fan25` until it has settled after it |
 //! | `fan10`, `fan100`, `fan1000` | those two for so many children, who are asked over at most 100 connections |
 //! | `cpu` | all CPU time of the host from before `first` until it has settled after `delete` |
+//! | `cpu25`, `faults25` | all CPU time and page faults of the host for each child, from before `fan25` until it has settled after their deletes |
 //! | `idle` | the host's growth from before a server's first fork until after its eighth delete |
 //! | `pause` | the `pause_ms` of a diff branch, 64 MiB dirty, checked against a guest's heartbeat |
 //! | `branch` | the request for such a branch, to the answer of the new snapshot's first child |

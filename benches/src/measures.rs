@@ -39,7 +39,7 @@ pub fn take(target: &Target, wanted: &[Measure], report: &mut Report, is_first_r
     type Experiment = fn(&mut Trial) -> Result<()>;
     let experiments: [(&str, &[Measure], Experiment); 10] = [
         ("single children", &[First, Eval, Exec, Delete], single_children),
-        ("fan25", &[Fan25, Memory], |it| fan_out(it, 25, [Figure::Fan25, Figure::Memory])),
+        ("fan25", &[Fan25, Memory], whole_lives_of_25),
         ("fan10", &[Fan10], |it| fan_out(it, 10, [Figure::Fan10, Figure::Memory10])),
         ("fan100", &[Fan100], |it| fan_out(it, 100, [Figure::Fan100, Figure::Memory100])),
         ("fan1000", &[Fan1000], |it| fan_out(it, 1000, [Figure::Fan1000, Figure::Memory1000])),
@@ -143,10 +143,10 @@ impl Trial<'_> {
     fn clean_up(&mut self) -> Result<()> {
         let mut client = Client::connect(self.target)?;
         let mut outcome = Ok(());
-        for id in &self.sandboxes {
-            outcome = outcome.and(client.delete(id));
+        for id in self.sandboxes.drain(..) {
+            outcome = outcome.and(client.delete(&id));
         }
-        outcome.and(self.snapshots.iter().rev().try_for_each(|tag| client.delete_snapshot(tag)))
+        outcome.and(self.snapshots.drain(..).rev().try_for_each(|tag| client.delete_snapshot(&tag)))
     }
 }
 
@@ -215,6 +215,21 @@ fn single_child(trial: &mut Trial) -> Result<Vec<(Figure, f64)>> {
     figures.extend(exits.map(|exits| (Figure::Exits, exits as f64)));
     figures.extend(cpu.map(|cpu| (Figure::Cpu, cpu)));
     Ok(figures)
+}
+
+/// These children live until the host has settled, so work that a server puts off is done.
+fn whole_lives_of_25(trial: &mut Trial) -> Result<()> {
+    const COUNT: usize = 25;
+    trial.settle()?;
+    let (cpu_before, faults_before) = (host::cpu_ms(), host::page_faults()?);
+    fan_out(trial, COUNT, [Figure::Fan25, Figure::Memory])?;
+    trial.clean_up()?;
+    trial.settle()?;
+    let cpu = host::cpu_ms().zip(cpu_before).map(|(now, before)| now - before);
+    let faults = host::page_faults()? - faults_before;
+    trial.figures.push((Figure::Faults25, faults as f64 / COUNT as f64));
+    trial.figures.extend(cpu.map(|cpu| (Figure::Cpu25, cpu / COUNT as f64)));
+    Ok(())
 }
 
 fn fan_out(trial: &mut Trial, count: usize, [time, memory]: [Figure; 2]) -> Result<()> {

@@ -25,6 +25,7 @@ pub enum Figure {
     Memory10,
     Fan25,
     Memory,
+    Cpu25,
     Fan100,
     Memory100,
     Fan1000,
@@ -45,6 +46,7 @@ pub enum Figure {
     Pooled,
     Exits,
     Faults,
+    Faults25,
 }
 
 impl Figure {
@@ -59,7 +61,7 @@ impl Figure {
             Self::Eval => Measure::Eval,
             Self::Exec => Measure::Exec,
             Self::Delete => Measure::Delete,
-            Self::Fan25 => Measure::Fan25,
+            Self::Fan25 | Self::Cpu25 | Self::Faults25 => Measure::Fan25,
             Self::Memory => Measure::Memory,
             Self::Fan100 | Self::Memory100 => Measure::Fan100,
             Self::Fan1000 | Self::Memory1000 => Measure::Fan1000,
@@ -80,7 +82,7 @@ impl Figure {
         match self {
             Self::Memory | Self::Memory10 | Self::Memory100 | Self::Memory1000 => "MiB",
             Self::Idle | Self::Changed | Self::Stored => "MiB",
-            Self::Exits | Self::Faults => "per fork",
+            Self::Exits | Self::Faults | Self::Faults25 => "per fork",
             _ => "ms",
         }
     }
