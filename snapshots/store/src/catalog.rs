@@ -1,6 +1,8 @@
 //! The embedded database: tags, the blobs that each needs, and which files match their digests.
 
-use std::fs::File;
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
@@ -47,6 +49,7 @@ pub(crate) struct Sql<'a>(&'a Connection);
 impl Catalog {
     /// The caller keeps other processes from opening it at the same moment.
     pub fn open(path: &Path) -> Result<Self, Error> {
+        keep_private(path).map_err(failed_to("make", path))?;
         let connect = || {
             let connection = Connection::open(path)?;
             connection.set_prepared_statement_cache_capacity(32);
@@ -159,4 +162,19 @@ impl Sql<'_> {
         }
         Ok(dropped)
     }
+}
+
+/// It holds recipes' variables and paused sandboxes' secrets. SQLite gives its logs the same mode.
+fn keep_private(path: &Path) -> io::Result<()> {
+    // One that exists is not opened: closing it would drop this process's locks on it.
+    match File::options().write(true).create_new(true).mode(0o600).open(path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+        made => return made.map(drop),
+    }
+    for file in ["db", "db-wal", "db-shm"].map(|ending| path.with_extension(ending)) {
+        if fs::metadata(&file).is_ok_and(|found| found.permissions().mode() & 0o077 != 0) {
+            fs::set_permissions(&file, Permissions::from_mode(0o600))?;
+        }
+    }
+    Ok(())
 }

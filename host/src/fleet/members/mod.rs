@@ -3,9 +3,10 @@
 mod lease;
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
+use std::fs::{DirBuilder, File, TryLockError};
 use std::io::{self, Read, Write};
 use std::net::SocketAddr;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -103,7 +104,7 @@ fn checked(name: String) -> Result<String, Error> {
 
 /// Locks the file that tells this data folder from any other, once any earlier daemon has let go.
 async fn own_folder(path: &Path) -> io::Result<(File, String)> {
-    path.parent().map(fs::create_dir_all).transpose()?;
+    path.parent().map(|it| DirBuilder::new().recursive(true).mode(0o700).create(it)).transpose()?;
     let mut file = File::options().read(true).append(true).create(true).open(path)?;
     let (started, mut id) = (Instant::now(), String::new());
     while let Err(error) = file.try_lock() {

@@ -190,3 +190,19 @@ fn a_portable_snapshot_keeps_its_mark_of_secrets_and_no_grant() {
     let (portable, _) = store.export("marked").unwrap();
     assert_eq!(portable.summary().origin.heritage, Some(json!({"has_secrets": true})));
 }
+
+#[test]
+fn only_its_owner_can_read_the_catalog() {
+    let (store, root) = store();
+    store.set_record("kind", "name", Some("secret")).unwrap();
+    let files = ["db", "db-wal", "db-shm"].map(|it| root.path().join(format!("catalog.{it}")));
+    let modes =
+        || files.each_ref().map(|file| file.metadata().unwrap().permissions().mode() & 0o777);
+    assert_eq!(modes(), [0o600; 3]);
+
+    // As a copy of the folder may leave them.
+    files.iter().for_each(|file| fs::set_permissions(file, Permissions::from_mode(0o644)).unwrap());
+    let again = Store::open(root.path()).unwrap();
+    assert_eq!(again.record("kind", "name").unwrap().as_deref(), Some("secret"));
+    assert_eq!(modes(), [0o600; 3]);
+}
