@@ -76,6 +76,10 @@ impl Snapshots {
     pub async fn open(config: &Config) -> Result<Self, Error> {
         let data_dir = config.data_dir.clone();
         let store = blocking(move || Store::open(&data_dir)).await.map_err(|error| {
+            use warmfork_snapshots::Error::{TooNew, Unreleased};
+            if matches!(error, TooNew(_) | Unreleased(_)) {
+                return Error::of_store(error);
+            }
             let message =
                 format!("{error}. Fix: grant access, or name another folder with --data-dir");
             Error::new(ErrorCode::Unavailable, message)
