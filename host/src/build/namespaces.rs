@@ -21,7 +21,7 @@ use crate::{Error, Language, Rung, blocking};
 /// A layer cannot be empty.
 const BLANK_BYTES: u64 = 4096;
 /// What a step writes is kept in memory until it ends.
-const DEFAULT_DISK_MIB: u32 = 4096;
+const DEFAULT_DISK_MIB: u64 = 4096;
 
 pub(super) fn machine(rung: Rung, memory_mib: u32) -> Machine {
     Machine {
@@ -52,7 +52,7 @@ impl Core {
         let earlier = Launch::of(&previous.summary.machine).map_err(CallError::Host)?;
         let is_started = earlier.has_finished && plan.is_started(&earlier, work);
         let disk_mib = plan.build.disk_mib.unwrap_or(DEFAULT_DISK_MIB);
-        let room = (u64::from(plan.machine.memory_mib) + u64::from(disk_mib)) << 20;
+        let room = (u64::from(plan.machine.memory_mib) + disk_mib) << 20;
         let guest =
             &self.sandbox_for(plan, work, &previous, room).await.map_err(CallError::Host)?;
         let config = &self.config;

@@ -81,7 +81,7 @@ impl Core {
         let mut kernel = kernel.await.map_err(Error::of_rootfs)?;
         let cache = Cache::at(self.config.cache_dir.clone());
         let rung = self.choose_rung(build).await?;
-        let size = (build.vcpus.unwrap_or(2), build.memory_mib.unwrap_or(512));
+        let size = (narrowed(build.vcpus, 2), narrowed(build.memory_mib, 512));
         let machine = if rung == Rung::MicroVm {
             let host = self.microvm()?;
             host.machine(host.choose_engine(build.engine).await, size, build.cpu_baseline).await?
@@ -135,14 +135,15 @@ impl Core {
         let changes = [
             ("rung", build.rung.is_some_and(|asked| asked != rung)),
             ("engine", build.engine.is_some_and(|asked| asked.as_str() != machine.engine)),
-            ("memory", is_vm && build.memory_mib.is_some_and(|mib| mib != machine.memory_mib)),
-            ("vCPUs", is_vm && build.vcpus.is_some_and(|count| count != machine.vcpus)),
+            (
+                "memory",
+                is_vm && build.memory_mib.is_some_and(|mib| mib != u64::from(machine.memory_mib)),
+            ),
+            ("vCPUs", is_vm && build.vcpus.is_some_and(|count| count != u32::from(machine.vcpus))),
             (
                 "disk size",
                 is_vm
-                    && build
-                        .disk_mib
-                        .is_some_and(|mib| u64::from(mib) << 20 != base.contents.disk.map.size()),
+                    && build.disk_mib.is_some_and(|mib| mib << 20 != base.contents.disk.map.size()),
             ),
             ("CPU", build.cpu_baseline.is_some()),
             ("kernel", build.kernel.is_some() || !build.kernel_args.is_empty()),
@@ -157,7 +158,7 @@ impl Core {
             )));
         }
         self.check_rung(rung).await?;
-        machine.memory_mib = build.memory_mib.unwrap_or(machine.memory_mib);
+        machine.memory_mib = narrowed(build.memory_mib, machine.memory_mib);
         Ok((rung, Start::Snapshot(base), machine, launch))
     }
 
@@ -271,8 +272,12 @@ impl Plan {
     }
 }
 
+fn narrowed<Narrow>(asked: Option<impl TryInto<Narrow>>, default: Narrow) -> Narrow {
+    asked.map_or(default, |size| size.try_into().ok().expect("`Build::check` has bounded it"))
+}
+
 fn fetch_image(cache: &Cache, build: &Build) -> Result<Image, Error> {
-    let bytes = |mib: Option<u32>| mib.map(|mib| u64::from(mib) << 20);
+    let bytes = |mib: Option<u64>| mib.map(|mib| mib.saturating_mul(1 << 20));
     let (disk_bytes, progress) = (bytes(build.disk_mib), &*build.progress);
     let source = match &build.root {
         Root::Image(source) => source.clone()?,

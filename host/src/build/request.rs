@@ -17,9 +17,9 @@ use crate::{CpuBaseline, Engine, Error, Exec, Language, Ready, Rung};
 const MAX_EXTRA_KERNEL_ARGS_BYTES: usize = 1024;
 const MAX_MODULES: usize = 200;
 const MAX_STEPS: usize = 100;
-pub(super) const MEMORY_MIB: std::ops::RangeInclusive<u32> = 128..=262_144;
-pub(super) const VCPUS: std::ops::RangeInclusive<u8> = 1..=32;
-pub(super) const DISK_MIB: std::ops::RangeInclusive<u32> = 16..=4 << 20;
+pub(super) const MEMORY_MIB: std::ops::RangeInclusive<u64> = 128..=262_144;
+pub(super) const VCPUS: std::ops::RangeInclusive<u32> = 1..=32;
+pub(super) const DISK_MIB: std::ops::RangeInclusive<u64> = 16..=4 << 20;
 
 /// A snapshot to build.
 #[derive(Clone)]
@@ -31,11 +31,11 @@ pub struct Build {
     pub(super) packages: Vec<String>,
     pub(super) kernel: Option<PathBuf>,
     pub(super) kernel_args: Vec<String>,
-    pub(super) memory_mib: Option<u32>,
-    pub(super) vcpus: Option<u8>,
+    pub(super) memory_mib: Option<u64>,
+    pub(super) vcpus: Option<u32>,
     pub(super) cpu_baseline: Option<CpuBaseline>,
-    pub(super) disk_mib: Option<u32>,
-    pub(super) max_unpacked_mib: Option<u32>,
+    pub(super) disk_mib: Option<u64>,
+    pub(super) max_unpacked_mib: Option<u64>,
     pub(super) env: BTreeMap<String, String>,
     pub(super) workdir: Option<String>,
     pub(super) user: Option<String>,
@@ -167,12 +167,12 @@ impl Build {
     }
 
     /// The guest's memory, from 128 MiB to 256 GiB.
-    pub fn memory_mib(self, memory_mib: u32) -> Self {
+    pub fn memory_mib(self, memory_mib: u64) -> Self {
         Self { memory_mib: Some(memory_mib), ..self }
     }
 
     /// The guest's CPUs, from 1 to 32.
-    pub fn vcpus(self, vcpus: u8) -> Self {
+    pub fn vcpus(self, vcpus: u32) -> Self {
         Self { vcpus: Some(vcpus), ..self }
     }
 
@@ -182,12 +182,12 @@ impl Build {
     }
 
     /// The size of the guest's disk, up to 4 TiB. Only what is used takes space.
-    pub fn disk_mib(self, disk_mib: u32) -> Self {
+    pub fn disk_mib(self, disk_mib: u64) -> Self {
         Self { disk_mib: Some(disk_mib), ..self }
     }
 
     /// Refuses an image that expands past this.
-    pub fn max_unpacked_mib(self, limit: u32) -> Self {
+    pub fn max_unpacked_mib(self, limit: u64) -> Self {
         Self { max_unpacked_mib: Some(limit), ..self }
     }
 

@@ -209,7 +209,8 @@ impl Sandbox {
         capture.is_measured |= branch.measure_diff;
         reservation.describe(|info| {
             info.rung = Some(crate::Rung::MicroVm);
-            (info.vcpus, info.memory_mib) = (capture.machine.vcpus, capture.machine.memory_mib);
+            (info.vcpus, info.memory_mib) =
+                (capture.machine.vcpus.into(), capture.machine.memory_mib.into());
             (info.engine, info.branched_from) =
                 (capture.machine.engine.parse().ok(), Some(self.id().into()));
         });

@@ -32,9 +32,9 @@ pub struct SnapshotInfo {
     /// The engine that they run on, if they are microVMs.
     pub engine: Option<Engine>,
     /// Its guest's CPUs.
-    pub vcpus: u8,
+    pub vcpus: u32,
     /// Its guest's memory.
-    pub memory_mib: u32,
+    pub memory_mib: u64,
     /// The sandbox that it is a branch of, or `compact:` and the tag that it is a copy of.
     pub branched_from: Option<String>,
     /// How that branch was taken.
@@ -129,8 +129,8 @@ impl SnapshotInfo {
             created_at: UNIX_EPOCH + Duration::from_secs(origin.created_at_unix),
             rung: machine.map(Rung::of),
             engine: machine.and_then(|machine| machine.engine.parse().ok()),
-            vcpus: machine.map_or(0, |machine| machine.vcpus),
-            memory_mib: machine.map_or(0, |machine| machine.memory_mib),
+            vcpus: machine.map_or(0, |machine| machine.vcpus.into()),
+            memory_mib: machine.map_or(0, |machine| machine.memory_mib.into()),
             branched_from: origin.branched_from,
             mode: origin.mode.and_then(|mode| mode.parse().ok()),
             pause: origin.pause_micros.map(Duration::from_micros),

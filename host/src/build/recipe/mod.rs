@@ -161,7 +161,7 @@ fn read_field(build: Build, field: Field, paths: Paths) -> Result<Build, Error> 
         "vcpus" => build.vcpus(field.number(VCPUS)?),
         "cpu_baseline" => build.cpu_baseline(field.check(field.text()?.parse())?),
         "disk_mib" => build.disk_mib(field.number(DISK_MIB)?),
-        "max_unpacked_mib" => build.max_unpacked_mib(field.number(1..=u32::MAX)?),
+        "max_unpacked_mib" => build.max_unpacked_mib(field.number(1..=u64::from(u32::MAX))?),
         "env" => field.table()?.0.into_iter().try_fold(build, |build, variable| {
             variable.check_not_misplaced()?;
             let build = build.env(variable.key, variable.scalar()?);

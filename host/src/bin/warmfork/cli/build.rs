@@ -41,19 +41,19 @@ pub struct Arguments {
     rung: Option<Rung>,
     /// The guest's memory [default: 512]
     #[arg(long, value_name = "MIB")]
-    memory: Option<u32>,
+    memory: Option<u64>,
     /// The guest's CPUs [default: 2]
     #[arg(long, value_name = "N")]
-    vcpus: Option<u8>,
+    vcpus: Option<u32>,
     /// Show the guest only x86-64-v2, -v3 or -v4, so that older hosts can run it
     #[arg(long, value_name = "LEVEL")]
     cpu_baseline: Option<warmfork::CpuBaseline>,
     /// The guest's disk [default: at least 4096]
     #[arg(long, value_name = "MIB")]
-    disk: Option<u32>,
+    disk: Option<u64>,
     /// Refuse an image that expands past this [default: 131072]
     #[arg(long, value_name = "MIB")]
-    max_unpacked: Option<u32>,
+    max_unpacked: Option<u64>,
     /// A variable to set; may be repeated
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = variable)]
     env: Vec<(String, String)>,

@@ -33,9 +33,9 @@ pub struct CreateSnapshot {
     /// `firecracker` or `builtin`. The default is the daemon's.
     pub engine: Option<String>,
     /// The default is 512.
-    pub memory_mib: Option<u32>,
+    pub memory_mib: Option<u64>,
     /// The default is 2.
-    pub vcpus: Option<u8>,
+    pub vcpus: Option<u32>,
     /// `x86-64-v2`, `-v3` or `-v4`: all that the guest sees of the CPU, so that older hosts can run it.
     pub cpu_baseline: Option<String>,
     /// Python modules to import before the snapshot is taken.
@@ -80,8 +80,8 @@ pub struct Snapshot {
     pub rung: Option<String>,
     /// Their engine, if they are microVMs.
     pub engine: Option<String>,
-    pub memory_mib: u32,
-    pub vcpus: u8,
+    pub memory_mib: u64,
+    pub vcpus: u32,
     /// How much of memory changed since the snapshot before it.
     pub memory_changed_bytes: u64,
     /// How much of the disk did.
@@ -153,7 +153,7 @@ impl From<SnapshotInfo> for Snapshot {
             pause_us: info.pause.map(|pause| pause.as_micros() as u64),
             diff_ms: info.diff_time.map(|time| time.as_millis() as u64),
             diff_physical_bytes: info.diff_time.map(|_| info.memory_changed_bytes),
-            diff_logical_bytes: info.diff_time.map(|_| u64::from(info.memory_mib) << 20),
+            diff_logical_bytes: info.diff_time.map(|_| info.memory_mib << 20),
             warning,
         }
     }
@@ -208,7 +208,7 @@ impl From<warmfork::SnapshotDetail> for SnapshotDetail {
             stored_bytes: file.stored_bytes,
         };
         Self {
-            memory_logical_bytes: u64::from(detail.info.memory_mib) << 20,
+            memory_logical_bytes: detail.info.memory_mib << 20,
             memory_physical_bytes: newest("memory").map_or(0, |file| file.stored_bytes),
             vmstate_bytes: newest("state").map_or(0, |file| file.bytes),
             files: detail.files.iter().map(describe).collect(),
