@@ -235,3 +235,22 @@ fn create_vm(kvm: &Kvm, memory: &Arc<Memory>) -> Result<Arc<VmFd>> {
     let _ = enable(KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE);
     Ok(Arc::new(vm))
 }
+
+#[cfg(test)]
+mod tests {
+    use warmfork_layers::sparse;
+
+    use super::*;
+
+    /// `states` has a real guest's state of each version. Never change one.
+    #[test]
+    fn a_stored_state_is_read_whole() {
+        let stored = File::open(concat!(env!("CARGO_MANIFEST_DIR"), "/states/2")).unwrap();
+        let (saved, again): (Saved, _) =
+            (state_file::read(&stored).unwrap(), tempfile::tempfile().unwrap());
+        assert_eq!((saved.shape.memory_mib, saved.vcpus.len()), (512, 2));
+        state_file::write(&again, &saved).unwrap();
+        let [stored, again] = [stored, again].map(|it| sparse::read_whole(&it, 1 << 20).unwrap());
+        assert!(stored == again);
+    }
+}
