@@ -49,7 +49,7 @@ pub(crate) struct Sql<'a>(&'a Connection);
 impl Catalog {
     /// The caller keeps other processes from opening it at the same moment.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        keep_private(path).map_err(failed_to("make", path))?;
+        keep_private(path)?;
         let connect = || {
             let connection = Connection::open(path)?;
             connection.set_prepared_statement_cache_capacity(32);
@@ -165,15 +165,17 @@ impl Sql<'_> {
 }
 
 /// It holds recipes' variables and paused sandboxes' secrets. SQLite gives its logs the same mode.
-fn keep_private(path: &Path) -> io::Result<()> {
+fn keep_private(path: &Path) -> Result<(), Error> {
     // One that exists is not opened: closing it would drop this process's locks on it.
     match File::options().write(true).create_new(true).mode(0o600).open(path) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-        made => return made.map(drop),
+        made => return made.map(drop).map_err(failed_to("make", path)),
     }
     for file in ["db", "db-wal", "db-shm"].map(|ending| path.with_extension(ending)) {
-        if fs::metadata(&file).is_ok_and(|found| found.permissions().mode() & 0o077 != 0) {
-            fs::set_permissions(&file, Permissions::from_mode(0o600))?;
+        let found = fs::symlink_metadata(&file);
+        if found.is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o077 != 0) {
+            fs::set_permissions(&file, Permissions::from_mode(0o600))
+                .map_err(failed_to("restrict another user's", &file))?;
         }
     }
     Ok(())
