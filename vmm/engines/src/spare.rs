@@ -32,8 +32,9 @@ struct Shelf<T> {
 
 /// What the last taker asked for.
 struct Order<T> {
-    /// Taken when its wait is over.
-    placed_at: Option<Instant>,
+    placed_at: Instant,
+    /// Until its wait is over. It takes over that of the order which it replaces.
+    waiting_since: Option<Instant>,
     missing: usize,
     make: Box<dyn Fn(usize) -> Making<T> + Send>,
 }
@@ -70,9 +71,10 @@ impl<T: Send + 'static> Spares<T> {
         let taken = shelf.ready.pop();
         let wanted = wanted.saturating_sub(shelf.is_making.into());
         shelf.ready.truncate(wanted);
-        let (placed_at, missing) = (Some(Instant::now()), wanted - shelf.ready.len());
-        shelf.order =
-            Some(Order { placed_at, missing, make: Box::new(move |left| Box::pin(make(left))) });
+        let (placed_at, missing) = (Instant::now(), wanted - shelf.ready.len());
+        let waiting_since = shelf.order.take().and_then(|it| it.waiting_since).or(Some(placed_at));
+        let make = Box::new(move |left| -> Making<T> { Box::pin(make(left)) });
+        shelf.order = Some(Order { placed_at, waiting_since, missing, make });
         // One that is being made is finished, or a stream of takers would never get any.
         if !shelf.is_making {
             let refill = tokio::spawn(refill(Arc::downgrade(&self.0)));
@@ -88,15 +90,14 @@ impl<T> Shelf<T> {
         self.is_making = false;
         self.order.take_if(|order| order.missing == 0);
         let order = self.order.as_mut()?;
-        if let Some(placed_at) = order.placed_at.filter(|_| !(self.has_idle_cpu)()) {
-            let waited = placed_at.elapsed();
-            if waited < QUIET_TIME {
-                return Some(Step::Wait(QUIET_TIME - waited));
+        if let Some(waiting_since) = order.waiting_since.filter(|_| !(self.has_idle_cpu)()) {
+            if let Some(rest) = QUIET_TIME.checked_sub(order.placed_at.elapsed()) {
+                return Some(Step::Wait(rest));
             }
-            if waited < GIVING_WAY_LIMIT && (self.is_cpu_awaited)() {
+            if waiting_since.elapsed() < GIVING_WAY_LIMIT && (self.is_cpu_awaited)() {
                 return Some(Step::Wait(QUIET_TIME));
             }
-            order.placed_at = None;
+            order.waiting_since = None;
         }
         (order.missing, self.is_making) = (order.missing - 1, true);
         Some(Step::Make((order.make)(order.missing)))
@@ -176,13 +177,15 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn it_gives_way_to_other_work_for_a_while() {
-        let spares = Spares::default();
-        spares.take(2, async |left| Some(left));
-        let mut shelf = lock(&spares.0);
-        (shelf.has_idle_cpu, shelf.is_cpu_awaited) = (|| false, || true);
-        let is_made = [2 * QUIET_TIME, GIVING_WAY_LIMIT].map(|waited| {
-            shelf.order.as_mut().unwrap().placed_at = Some(Instant::now() - waited);
+    async fn it_gives_way_to_other_work_for_a_while_which_no_taker_prolongs() {
+        let is_made = [QUIET_TIME, GIVING_WAY_LIMIT].map(|waited| {
+            let spares = Spares::default();
+            spares.take(2, async |left| Some(left));
+            lock(&spares.0).order.as_mut().unwrap().waiting_since = Some(Instant::now() - waited);
+            spares.take(2, async |left| Some(left));
+            let mut shelf = lock(&spares.0);
+            (shelf.has_idle_cpu, shelf.is_cpu_awaited) = (|| false, || true);
+            shelf.order.as_mut().unwrap().placed_at -= 2 * QUIET_TIME;
             matches!(shelf.next_step(None), Some(Step::Make(_)))
         });
         assert_eq!(is_made, [false, true]);
