@@ -15,7 +15,7 @@ import traceback
 import uuid
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -164,7 +164,8 @@ def exercise(operation: Any, real: dict[str, Any], statuses: Counter[int]) -> No
 
     settings = hypothesis.settings(
         max_examples=4 if ONLY else 200 if IS_FULL else 12,
-        derandomize=not IS_FULL,
+        # Four requests by chance might all be refused.
+        derandomize=bool(ONLY) or not IS_FULL,
         database=None,
         deadline=None,
         # Shrinking would replay requests on a sandbox that they have changed.
@@ -173,8 +174,8 @@ def exercise(operation: Any, real: dict[str, Any], statuses: Counter[int]) -> No
     )
     for mode in schemathesis.GenerationMode:
         cases: Any = hypothesis.given(operation.as_strategy(generation_mode=mode))
-        # An operation with no parameters has no invalid requests.
-        with suppress(Unsatisfiable):
+        # An operation with no parameters has no invalid requests. Hypothesis prints a seed even so.
+        with suppress(Unsatisfiable), redirect_stdout(sys.stderr):
             settings(cases(check))()
     assert statuses, "no request could be made"
     assert not ONLY or min(statuses) < 300, f"none succeeded: {statuses}"
