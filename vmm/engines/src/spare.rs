@@ -36,6 +36,8 @@ struct Order<T> {
     /// Until its wait is over. It takes over that of the order which it replaces.
     waiting_since: Option<Instant>,
     missing: usize,
+    /// Whether `missing` leaves out one that is being made, which may yet fail.
+    counts_on_one: bool,
     make: Box<dyn Fn(usize) -> Making<T> + Send>,
 }
 
@@ -69,12 +71,13 @@ impl<T: Send + 'static> Spares<T> {
     ) -> Option<T> {
         let mut shelf = lock(&self.0);
         let taken = shelf.ready.pop();
-        let wanted = wanted.saturating_sub(shelf.is_making.into());
+        let counts_on_one = shelf.is_making && wanted > 0;
+        let wanted = wanted - usize::from(counts_on_one);
         shelf.ready.truncate(wanted);
         let (placed_at, missing) = (Instant::now(), wanted - shelf.ready.len());
         let waiting_since = shelf.order.take().and_then(|it| it.waiting_since).or(Some(placed_at));
         let make = Box::new(move |left| -> Making<T> { Box::pin(make(left)) });
-        shelf.order = Some(Order { placed_at, waiting_since, missing, make });
+        shelf.order = Some(Order { placed_at, waiting_since, missing, counts_on_one, make });
         // One that is being made is finished, or a stream of takers would never get any.
         if !shelf.is_making {
             let refill = tokio::spawn(refill(Arc::downgrade(&self.0)));
@@ -86,6 +89,10 @@ impl<T: Send + 'static> Spares<T> {
 
 impl<T> Shelf<T> {
     fn next_step(&mut self, made: Option<T>) -> Option<Step<T>> {
+        if let Some(order) = &mut self.order {
+            order.missing +=
+                usize::from(std::mem::take(&mut order.counts_on_one) && made.is_none());
+        }
         self.ready.extend(made);
         self.is_making = false;
         self.order.take_if(|order| order.missing == 0);
@@ -161,6 +168,23 @@ mod tests {
             tokio::task::yield_now().await;
         }
         assert!((20..50).contains(&served), "{served}");
+    }
+
+    #[tokio::test]
+    async fn one_that_a_taker_counted_on_is_made_again_only_if_it_fails() {
+        for (made, expected) in [(None, "second"), (Some("first"), "first")] {
+            let spares = Spares::default();
+            lock(&spares.0).has_idle_cpu = || true;
+            spares.take(1, async |_| Some("first"));
+            assert!(lock(&spares.0).next_step(None).is_some());
+            spares.take(1, async |_| Some("second"));
+            let step = lock(&spares.0).next_step(made);
+            if let Some(Step::Make(making)) = step {
+                let made = making.await;
+                assert!(lock(&spares.0).next_step(made).is_none());
+            }
+            assert_eq!(lock(&spares.0).ready, [expected]);
+        }
     }
 
     #[tokio::test]
