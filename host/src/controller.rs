@@ -180,7 +180,7 @@ impl Controller {
         {
             tracing::warn!("some writes to a volume may be lost: {error}");
         }
-        sandboxes.iter().for_each(Sandbox::kill);
+        let jails_ended = join_all(sandboxes.iter().filter_map(Sandbox::kill));
         self.0.record(&sandboxes).await.rostered().await;
         drop(sandboxes);
         self.0.end_custody().await;
@@ -191,6 +191,8 @@ impl Controller {
         if let Ok(host) = &self.0.microvm {
             host.jailer.shut_down().await;
         }
+        // Adopted jails belong to an earlier launcher, which that did not wait for.
+        let _ = tokio::time::timeout(self.0.config.limit(30), jails_ended).await;
         self.0.snapshots.settle().await;
     }
 }

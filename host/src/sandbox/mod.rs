@@ -253,13 +253,17 @@ impl Sandbox {
     }
 
     /// Kills its guest, if it has one. What is paused, or is about to be, stays so.
-    pub(crate) fn kill(&self) {
+    /// For a microVM, it returns the wait for its jail's end.
+    pub(crate) fn kill(&self) -> Option<impl Future<Output = Stop> + Send + use<>> {
         let state = &mut lock(&self.0.state);
+        let mut stopped = None;
         if let Phase::Live(live) = &state.phase {
             live.guest.enclosure.kill();
+            stopped = live.guest.enclosure.vm().map(|vm| vm.jail().stopped());
         }
         state.uplink = Uplink::default();
         self.0.is_abandoned.store(true, Ordering::Relaxed);
+        stopped
     }
 
     /// Ends one that was never registered.

@@ -121,8 +121,8 @@ impl Jail {
     }
 
     /// Waits until the process is gone, with its cgroup and its folder.
-    pub async fn stopped(&self) -> Stop {
-        await_stop(self.stop.clone()).await
+    pub fn stopped(&self) -> impl Future<Output = Stop> + Send + use<> {
+        await_stop(self.stop.clone())
     }
 
     pub fn stop(&self) -> Option<Stop> {
