@@ -1,7 +1,7 @@
 //! Chains, compaction, deletion and the space that comes back.
 
 use serde_json::{Value, json};
-use warmfork_tests::{Finish, assert_fields, eventually, stored_bytes};
+use warmfork_tests::{Finish, assert_fields, eventually, watch_growth};
 
 use crate::world::World;
 
@@ -89,7 +89,7 @@ pub fn commands_branch_and_show_the_tree(world: &World) {
 
 pub fn space_returns_and_the_leaf_still_forks(world: &World) {
     let (source, count) = (world.sandbox(), world.count(10, 200));
-    let before = stored_bytes(world.data_dir());
+    let grown = watch_growth(world.data_dir());
     source.python("import os; kept = np.arange(1 << 15); log = os.open('/srv/log', os.O_WRONLY | os.O_CREAT | os.O_SYNC)");
     let step = |n| {
         source.python(&format!("kept += 1; os.write(log, b'{n}\\n')"));
@@ -99,16 +99,15 @@ pub fn space_returns_and_the_leaf_still_forks(world: &World) {
     let leaf = tags.pop().unwrap();
     world.info(&leaf);
     drop(source);
-    let grown = stored_bytes(world.data_dir()) - before;
-    tags.iter().for_each(|tag| world.delete_snapshots(&[tag]));
     // What the leaf shows is about what its first branch changed, and a little for each since.
-    let most = (grown / 2).min(24 << 20);
-    eventually("the space returns", || stored_bytes(world.data_dir()) <= before + most);
+    let most = (grown() / 2).min(24 << 20);
+    tags.iter().for_each(|tag| world.delete_snapshots(&[tag]));
+    eventually("the space returns", || grown() <= most);
 
     let child = world.daemon().fork(&leaf);
     assert_eq!(child.python("int(kept[0])"), count.to_string());
     child.sh(&format!("echo 3 > /proc/sys/vm/drop_caches; seq {count} | cmp /srv/log"));
     drop(child);
     world.delete_snapshots(&[&leaf]);
-    eventually("all of it returns", || stored_bytes(world.data_dir()) <= before);
+    eventually("all of it returns", || grown() == 0);
 }

@@ -3,13 +3,14 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::process::Signal;
 use serde_json::json;
 use warmfork_layers::Runs;
 use warmfork_snapshots::{Base, Captured, Change, Machine, Naming, Store};
-use warmfork_tests::{Daemon, assert_fields, eventually, is_alive, stored_bytes};
+use warmfork_tests::{Daemon, assert_fields, eventually, is_alive, scaled, watch_growth};
 
 use crate::world::{World, needs_the_lab};
 
@@ -94,15 +95,17 @@ pub fn a_daemon_killed_in_a_branch_leaves_whole_tags(world: &World) {
     let body = json!({"tag": half}).to_string();
     // Answered, but not yet hashed or synced, if the kill is quick.
     let recent = other.branch();
-    let stored = stored_bytes(world.data_dir());
+    let grown = watch_growth(world.data_dir());
     let _request = doomed.begin(
         "POST",
         &format!("{}/branch", source.path()),
         &["Content-Type: application/json"],
         &body,
     );
-    while stored_bytes(world.data_dir()) < stored + (1 << 20) {
-        assert!(is_alive(source.pid()));
+    // With no rest between looks, or the branch would end first.
+    let deadline = Instant::now() + Duration::from_secs(scaled(30));
+    while grown() < 1 << 20 {
+        assert!(is_alive(source.pid()) && Instant::now() < deadline, "the branch wrote nothing");
     }
     doomed.stop(Signal::KILL);
 

@@ -1,7 +1,7 @@
 //! What warmfork has left on the host.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
+use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -132,9 +132,25 @@ pub fn parents(data_dir: &Path) -> Vec<(String, u32)> {
 
 /// The space that a data folder's blobs take.
 pub fn stored_bytes(data_dir: &Path) -> u64 {
-    let files =
-        children(&data_dir.join("blobs")).into_iter().filter_map(|path| path.metadata().ok());
-    files.map(|file| file.blocks() * 512).sum()
+    bytes_beside(&data_dir.join("blobs"), &[])
+}
+
+/// Gives a measure of the blobs made from now on. Earlier ones are left out, since those of a
+/// deleted snapshot go in the background, when its last child has been cleared away.
+pub fn watch_growth(data_dir: &Path) -> impl Fn() -> u64 + use<> {
+    let blobs = data_dir.join("blobs");
+    // The store renames no blob while this is held.
+    let names = File::open(&blobs).unwrap();
+    names.lock_shared().unwrap();
+    // While they are open, no new blob can get one of their inodes.
+    let earlier: Vec<_> = children(&blobs).iter().flat_map(File::open).collect();
+    move || bytes_beside(&blobs, &earlier)
+}
+
+fn bytes_beside(folder: &Path, left_out: &[File]) -> u64 {
+    let left_out: Vec<_> = left_out.iter().map(|file| file.metadata().unwrap().ino()).collect();
+    let files = children(folder).into_iter().filter_map(|path| path.metadata().ok());
+    files.filter(|file| !left_out.contains(&file.ino())).map(|file| file.blocks() * 512).sum()
 }
 
 pub fn private_kib(pid: u32) -> usize {

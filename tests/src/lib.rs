@@ -17,7 +17,7 @@ pub use conversation::Conversation;
 pub use daemon::Daemon;
 pub use host::{
     Footprint, children_of, idle_monitors, is_alive, limit_descriptors, memory_limit, parents,
-    private_kib, servers, signal, stored_bytes,
+    private_kib, servers, signal, stored_bytes, watch_growth,
 };
 pub use http::{Api, Reply, output_of};
 pub use manual::{example, shell_with_warmfork};
