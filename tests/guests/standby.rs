@@ -38,8 +38,9 @@ pub fn a_monitor_stands_by_and_its_guest_runs_only_on_request(world: &World) {
     needs_the_lab();
     world.python();
     let (before, daemon) = (world.footprint(), world.daemon());
-    let tag = world.sandbox().branch();
-    world.info(&tag);
+    // A branch that is forked again gets compacted, which retires the monitors that stand by for it.
+    let (layered, tag) = (world.sandbox().branch(), world.tag("standing"));
+    daemon.post(&format!("/v1/snapshots/{layered}/compact"), json!({"to": tag})).json(200);
     let cold = daemon.fork(&tag);
     let saved_at: f64 = cold.python(CLOCK).parse().unwrap();
     let cold_faults = counter(cold.pid(), "pf_taken");
@@ -71,9 +72,10 @@ pub fn a_monitor_stands_by_and_its_guest_runs_only_on_request(world: &World) {
     assert_eq!(daemon.fork(&branch).python("sum(kept)"), "499500");
 
     let pair = daemon.fork_many(&tag, 2);
-    let last: [_; 2] = await_standbys(world, &[&pair[0], &pair[1]]);
+    // The one ordered after `child` is among them if it was still being made.
+    let last: [_; 2] = await_standbys(world, &[&child, &pair[0], &pair[1]]);
     drop((cold, watched, in_its_place, child, pair));
-    world.delete_snapshots(&[&branch, &tag]);
+    world.delete_snapshots(&[&branch, &tag, &layered]);
     eventually("they end with their snapshot", || last.map(is_alive) == [false; 2]);
     world.await_nothing_since(&before);
 }
