@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use warmfork_snapshots::{Snapshot, Store};
 use warmfork_vmm::jail::JailSpec;
 use warmfork_vmm::{Engine, Error, Habits, Need, Prepared, Restore, Spares, Vm};
@@ -25,11 +25,11 @@ const DESCRIPTORS_EACH: u64 = 16;
 /// Beyond each snapshot's first, all take at most this part of the host's memory and of our descriptors.
 const SHARE: u64 = 16;
 
-static ROOM: LazyLock<Semaphore> = LazyLock::new(|| {
+static ROOM: LazyLock<Arc<Semaphore>> = LazyLock::new(|| {
     let system = rustix::system::sysinfo();
     let by_memory = system.totalram * u64::from(system.mem_unit) / NEWBORN_BYTES;
     let by_descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / DESCRIPTORS_EACH;
-    Semaphore::new(MAX_MONITORS.min((by_memory.min(by_descriptors) / SHARE) as usize))
+    Semaphore::new(MAX_MONITORS.min((by_memory.min(by_descriptors) / SHARE) as usize)).into()
 });
 
 #[derive(Clone)]
@@ -50,13 +50,15 @@ struct Entry {
     last_forked: Instant,
     children: usize,
     largest_request: (usize, Instant),
+    /// For one monitor, so that one large request cannot leave other snapshots with none.
+    own_room: Arc<Semaphore>,
     /// With the snapshot whose files they have.
     monitors: Option<(Arc<Snapshot>, Spares<Standby>)>,
 }
 
 struct Standby {
     monitor: Box<dyn Prepared>,
-    _room: Option<SemaphorePermit<'static>>,
+    _room: OwnedSemaphorePermit,
 }
 
 /// A request under way. If it fails or is given up, its size is forgotten.
@@ -94,10 +96,12 @@ impl Standbys {
             let (_, monitors) =
                 entry.monitors.get_or_insert_with(|| (snapshot.clone(), Spares::default()));
             let (engine, name, restore) = (engine.clone(), jail.name.clone(), restore.clone());
+            let own_room = entry.own_room.clone();
             monitors.take(wanted, move |left| {
                 let need = if left == 0 { Need::Next } else { Need::Later };
-                let name = format!("ready-{name}-{left}");
-                Standby::prepare(engine.clone(), name, Restore { need, ..restore.clone() })
+                let (name, room) =
+                    (format!("ready-{name}-{left}"), room_for(need, &own_room, &ROOM));
+                Standby::prepare(engine.clone(), name, Restore { need, ..restore.clone() }, room)
             })
         });
         // Its room is given back at once, as the refill may have begun.
@@ -165,10 +169,13 @@ impl Standbys {
 }
 
 impl Standby {
-    async fn prepare(engine: Arc<dyn Engine>, name: String, restore: Restore) -> Option<Self> {
-        // So that one large request cannot leave other snapshots with none.
-        let _room = (restore.need == Need::Later).then(|| ROOM.try_acquire()).transpose().ok()?;
-        let jail = JailSpec { name, memory_limit_bytes: None };
+    async fn prepare(
+        engine: Arc<dyn Engine>,
+        name: String,
+        restore: Restore,
+        room: Option<OwnedSemaphorePermit>,
+    ) -> Option<Self> {
+        let (_room, jail) = (room?, JailSpec { name, memory_limit_bytes: None });
         Some(Self { monitor: engine.prepare(jail, restore).await.ok()?, _room })
     }
 }
@@ -191,7 +198,8 @@ impl Entry {
     fn new(snapshot: &Snapshot) -> Self {
         let (id, tag, now) = (snapshot.summary.id.clone(), snapshot.tag.clone(), Instant::now());
         let (habits, children, monitors) = Default::default();
-        Self { id, tag, habits, last_forked: now, children, largest_request: (1, now), monitors }
+        let (largest_request, own_room) = ((1, now), Semaphore::new(1).into());
+        Self { id, tag, habits, last_forked: now, children, largest_request, own_room, monitors }
     }
 
     /// Returns how many should stand by. None do before a second request, which most branches never get.
@@ -205,8 +213,34 @@ impl Entry {
     }
 }
 
+/// A snapshot's own room is kept for the monitor that is made last, and so is taken first.
+fn room_for(
+    need: Need,
+    own: &Arc<Semaphore>,
+    shared: &Arc<Semaphore>,
+) -> Option<OwnedSemaphorePermit> {
+    let rooms = (need == Need::Next).then_some(own).into_iter().chain([shared]);
+    rooms.cloned().find_map(|room| room.try_acquire_owned().ok())
+}
+
 /// Sealing, compaction and repair each give a snapshot other files.
 fn has_the_same_files(one: &Snapshot, other: &Snapshot) -> bool {
     let identity = std::ptr::from_ref;
     one.contents.files().map(identity).eq(other.contents.files().map(identity))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_one_monitor_of_a_snapshot_is_beyond_the_shared_room() {
+        let [own, shared] = [1, 1].map(|room| Arc::new(Semaphore::new(room)));
+        let needs = [Need::Later, Need::Later, Need::Next, Need::Next];
+        let rooms = needs.map(|need| room_for(need, &own, &shared));
+        assert_eq!(rooms.each_ref().map(Option::is_some), [true, false, true, false]);
+        drop(rooms);
+        let rooms = [Need::Next; 3].map(|need| room_for(need, &own, &shared));
+        assert_eq!(rooms.each_ref().map(Option::is_some), [true, true, false]);
+    }
 }
