@@ -192,7 +192,9 @@ impl Controller {
             host.jailer.shut_down().await;
         }
         // Adopted jails belong to an earlier launcher, which that did not wait for.
-        let _ = tokio::time::timeout(self.0.config.limit(30), jails_ended).await;
+        if tokio::time::timeout(self.0.config.limit(30), jails_ended).await.is_err() {
+            tracing::warn!("some adopted monitors were killed, but their jails may be left");
+        }
         self.0.snapshots.settle().await;
     }
 }
