@@ -102,7 +102,10 @@ impl Trial<'_> {
     fn warm_up(&mut self, is_first_run: bool) -> Result<()> {
         self.settle()?;
         self.untouched_kib = is_first_run.then(host::memory_kib).transpose()?;
-        single_child(self).map(drop)
+        let figures = single_child(self)?;
+        let first = figures.iter().find(|&&(figure, _)| is_first_run && figure == Figure::First);
+        self.figures.extend(first.map(|&(_, time)| (Figure::FirstCold, time)));
+        Ok(())
     }
 
     pub fn settle(&mut self) -> Result<()> {
@@ -249,9 +252,9 @@ fn fan_out(trial: &mut Trial, count: usize, [time, memory]: [Figure; 2]) -> Resu
             calls.into_iter().try_for_each(|call| call.join().expect("a call does not panic"))
         })
     })?;
-    // Work that a server puts off until after the answers is counted too. So many idle guests
-    // may well keep a host from going quiet, so that is not remarked on.
-    host::settle()?;
+    // Work that a server puts off until after the answers is counted too. Hundreds of idle
+    // guests may well keep a host from going quiet, so that is not remarked on.
+    trial.settled &= host::settle()? || count > 100;
     let growth_mib = (host::memory_kib()? as f64 - before as f64) / 1024.0;
     trial.figures.extend([(time, all_answered), (memory, growth_mib / count as f64)]);
     Ok(())

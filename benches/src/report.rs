@@ -11,6 +11,7 @@ use crate::target::PEER;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Figure {
     First,
+    FirstCold,
     Floor,
     Restore,
     WholeRestore,
@@ -52,7 +53,8 @@ pub enum Figure {
 impl Figure {
     pub fn measure(self) -> Measure {
         match self {
-            Self::First | Self::Exits | Self::Faults | Self::Cpu | Self::Idle => Measure::First,
+            Self::First | Self::FirstCold => Measure::First,
+            Self::Exits | Self::Faults | Self::Cpu | Self::Idle => Measure::First,
             Self::Floor | Self::Restore | Self::WholeRestore | Self::Resume | Self::Renew => {
                 Measure::First
             }

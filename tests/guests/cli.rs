@@ -187,6 +187,7 @@ pub fn bench_measures_this_host(world: &World) {
     assert!(report["figures"][fan][world.engine]["median"].as_f64().unwrap() > 0.0, "{report}");
     let median = |figure: &str| report["figures"][figure][world.engine]["median"].as_f64().unwrap();
     assert!(0.0 < median("restore") && median("restore") < median("first"), "{report}");
+    assert!(median("firstcold") > 0.0, "{report}");
     assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
 
     let limit = std::process::Command::new("sh").args(["-c", "ulimit -n"]).output().unwrap().stdout;
